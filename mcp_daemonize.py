@@ -35,7 +35,20 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import Enum
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Callable, Dict, Generator, Iterable, Iterator, NamedTuple, NoReturn, Pattern, Tuple, TypeVar
+from typing import (
+    Any,
+    BinaryIO,
+    Callable,
+    Dict,
+    Generator,
+    Iterable,
+    Iterator,
+    NamedTuple,
+    NoReturn,
+    Pattern,
+    Tuple,
+    TypeVar,
+)
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -311,26 +324,28 @@ def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NE
 
 # What Compose, foreman and concurrently put before each line of the programs they run.
 RUNNER_PREFIX = r"(?:[\d:]{8} )?[a-z][\w.-]* +\| ?|\[(?!err|fatal|crit)[a-z\d:_-]{1,20}\] ?"
-EXCEPTION = r"[A-Z]\w*(?:Error|Exception)"
+EXCEPTION = r"[\w.$]*(?:Error|Exception)"
 FAULT = (  # words that announce an error, wherever a message may begin
-    r"\b(?<![/=-])(?:(?:ERR(?:OR?)?|FATAL|CRIT(?:ICAL)?|SEVERE|PANIC|EMERG|FAIL(?:ED|URE)?)(?![\w=/-]|\.\w)"
-    r"|(?i:error|exception|fatal|panic|failed|failure)(?: ?\[?[A-Z]*\d+\]?)?:"
-    r"(?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)\b))"
-    r"|(?i:error|crit|emerg|fatal)\]|[A-Z]+_ERROR\]"
-    rf"|{EXCEPTION}(?:: |:$| - | \(| \[|\)$)|Exception in |Traceback \(most|panicked at|panic serving"
-    r"|[Ff]ailed to |Uncaught |Unhandled |Segmentation fault|[Aa]ddress already in use|command not found)"
+    r"\b(?<![/=-])(?<!\b0 )(?:"
+    r"(?:ERR(?:OR?)?|FATAL|CRIT(?:ICAL)?|SEVERE|PANIC|EMERG|FAIL(?:ED|URE)?)(?![\w=/-]|\.\w|: 0\b)"
+    r"|(?i:error|exception|fatal|panic|failed|failure(?:/error)?)(?: ?\[?[A-Z]*\d+\]?)?:"
+    r"(?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))"
+    r"|(?<=[\[:])(?i:error|crit|critical|emerg|fatal|\w+_error) *\]"
+    r"|[A-Z]\w*(?:Error|Exception)(?:: |:$| - | \(| \[|\)$)|Exception in |Traceback \(most|panicked at|panic serving"
+    r"|[Ff]ailed to |Uncaught |Unhandled \w|Segmentation fault|[Aa]ddress already in use|command not found)"
 )
+FAULT_HINT = r"err|exception|fa[itu]|panic|crit|sever|emerg|traceback|un[ch]a|in use|not found"  # a fast first test
 FAULT_LINE = (  # lines that are errors by how they begin
-    r"\s*(?:\S+\.\w+(?::\d+:\d+|\(\d+,\d+\))(?::| -) (?!(?i:warn|note|info|hint))"  # a diagnostic
-    r"|\S+\.rb:\d+:(?:in .*: | syntax error)|[A-Z]\w+(?:::\w+)+ \("  # Ruby's exceptions
-    rf"|[\w.$]*{EXCEPTION}$|[✗✘×✖✕⨯] |● (?!Console)|not ok |E {{3}}|_{{3,}} \S.* _{{3,}}$"  # failed tests
-    r"|(?:npm|\d+:\d+) +error "
-    r"|(?:.{0,40}(?:\d|\]|[AP]M) )?(?:[Ee]rror (?!handl|report|track|logg)(?:\w+ing|in|at|on|when|while|[A-Z])"
-    r"|Failed |Cannot |Could not |Unable to |(?:Build|Compilation) failed))"
+    r"\S+\.\w+(?::\d+:\d+|\(\d+,\d+\))(?::| -) (?!(?i:warn|note|info|hint))"  # a diagnostic
+    r"|\S+:\d+:(?:in .*: | syntax error)|[A-Z]\w+(?:::\w+)+ \("  # Ruby's exceptions
+    rf"|{EXCEPTION}$|[✗✘×✖✕⨯] |● (?!Console)|not ok |E {{3}}|_{{3,}} \S.* _{{3,}}$"  # failed tests
+    r"|(?:npm|\d+:\d+) +error |(?:.{0,40}(?:\d|\]|[AP]M) )?"  # and plain words, perhaps after a time or a tag
+    r"(?:[Ee]rror (?!handl|report|track|logg)(?:(?:\w+ing|in|at|on|when|while)\b|[A-Z])"
+    r"|Failed [a-z]|Cannot |Could not |Unable to |(?:Build|Compilation) failed)"
 )
 HARMLESS = (  # before a fault word, this makes it a mere mention
     r"\b(?:INFO?|DEBUG|TRACE|WARN(?:ING)?|WRN|NOTICE|PASS(?:ED)?)\b|[✓✔⚠]"
-    r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|deprecated)[:\]]|^\s*\d+ *[|│]"
+    r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|help|deprecated) *[:\]]|^\d+ *[|│]"
 )
 LEVEL_FIELD = r"(?i)(?:level(?:name|_name)?|severity|lvl)(?:\": ?\"?|=)(\w+)"
 ERROR_LEVEL = r"(?i)err|fatal|crit|panic|emerg|alert|severe|[56]0$|[4-6]00$"  # pino and Monolog use numbers
@@ -339,14 +354,16 @@ STATUS_5XX = (
     rf"\b(?:{METHOD} +\S+(?: HTTP/[\d.]+)?\"?(?: -| =>)? |Completed |status(?:_?[cC]ode)?(?:\": ?|=))5\d\d\b"
     rf"(?! ?ms)|\[5\d\d\]: {METHOD}|\| 5\d\d \|.* {METHOD} "
 )
-NEW_RECORD = rf"\W*(?:(?:INFO|DEBUG|WARN(?:ING)?|ERROR)\b|{METHOD} +/|\d+[-:/]\d\d[-:/]\d\d)"
-TRACE_FRAME = r"[\s|]*(?:at \S.*(?::\d+\)?|\))(?: \{| ~?\[.*\])?$|File \".*\", line \d|(?:from )?\S.*\.rb:\d+:in )"
-FRAME = TRACE_FRAME + r"|\s*(?:#\d+ |(?:# |❯ .*|--> |at )?\S+:\d+(?::\d+)?(?::? ?\w*$|:? ?in | \+0x))"
+NEW_RECORD = rf"\W*(?:(?:INFO|DEBUG|WARN(?:ING)?|ERROR)\b|{METHOD} +/|\d+[-:/]\d\d[-:/]\d\d|(?:\S+ )?warning:)"
+TRACE_FRAME = r"\s*(?:at \S.*(?::\d+|\))(?: \{| ~?\[.*\])?$|File \".*\", line \d|\S.*:\d+:in [`']|--> \S+:\d)"
+FRAME = TRACE_FRAME + r"|\s*(?:#\d+ |(?:# |❯ .*)?\S+:\d+(?::\d+)?(?::? ?\w*$|: in | \+0x))"
 DETAIL = (  # code excerpts, carets, boxes and diffs
-    r"\s*(?:[>❯]? *\d* *[|│╭╰╵─┌└·]|[~^]+[\s~^:-]*$)|(?:E|>)(?: |$)|[-+] |(?:_ ){3}|\w+ = "
+    r"\s*(?:(?:[>❯] *)?(?:\d+ *)?[|│╭╰╵─┌└·]|[~^][\s~^:-]*$|[-+]|(?i:expected|actual|received):)"
+    r"|[E>?](?: |$)|(?:_ ){3}|\w+ = "
 )
 LINK = (  # what ties one trace to the next
-    r"\s*(?:Caused by|During handling|The above exception|goroutine \d|\[signal |Emitted '|(?i:stack ?(?:back)?trace)|}$)"
+    r"\s*(?:Caused by|During handling|The above exception|goroutine \d|\[signal |Emitted '"
+    r"|(?i:stack ?(?:back)?trace)|}$)"
 )
 LEAD_IN = r"(?!http)\S*[/\\:]\S*(?:\.\w+|:\d+)$|\s*\d+\) |\s+\w+_test\.go:\d+: "  # where it is, said first
 LIBRARY = (
@@ -368,10 +385,11 @@ def indent(text: str) -> int:
 
 
 def states_fault(text: str) -> bool:
+    text = text.lstrip()
     level = ("level" in text or "severity" in text or "lvl" in text) and re.search(LEVEL_FIELD, text)
     if level and re.match(r"\{|\w+=", text):
         return bool(re.match(ERROR_LEVEL, level[1]))
-    fault = re.match(FAULT_LINE, text) or re.search(FAULT, text)
+    fault = re.match(FAULT_LINE, text) or (re.search(FAULT_HINT, text.lower()) and re.search(FAULT, text))
     return bool(fault and not re.search(HARMLESS, text[: fault.end()]))
 
 
@@ -383,27 +401,27 @@ def error_end(texts: list[str], start: int) -> int:
     for index in range(start, min(start + MAX_ERROR_LINES, len(texts))):
         text, previous = texts[index], texts[end - 1]
         strays = sum(map(bool, texts[end:index]))  # unrecognised lines, which a later line may still tie in
-        if index - end >= REACH - 1 or strays > 1:
+        if index - end >= REACH - 1 or strays > 1 + ("|" in text[:10]):  # an excerpt can tie in one more
             break
         frame = bool(re.match(FRAME, text)) and not states_fault(text)
-        if index == start or (text and (re.match(DETAIL, text) or re.match(LINK, text))):
+        if index > start and re.match(NEW_RECORD, text):
+            break
+        if index == start or re.match(DETAIL, text) or re.match(LINK, text):
             pass
         elif frame:
             if strays and traced and ".go:" not in text:  # Go alone gives each frame two lines
                 break
         elif not text:
             continue
-        elif re.match(NEW_RECORD, text):
-            break
         elif indent(text) <= cause_margin:
             cause_margin = -1
         elif not previous.endswith(":") and indent(text) < indent(texts[start]) + 2:
             if not states_fault(text):
                 continue
             # A second fault begins an error of its own, unless it is the exception behind a log message.
-            if traced or strays or not re.match(rf"\s*(?:Traceback|[\w.$]*{EXCEPTION})", text):
+            if traced or strays or not re.match(rf"\s*(?:Traceback|{EXCEPTION})", text):
                 break
-            if any(re.match(rf"\s*[\w.$]*{EXCEPTION}", earlier) for earlier in texts[start:end]):
+            if any(re.match(rf"\s*{EXCEPTION}", earlier) for earlier in texts[start:end]):
                 break
         end, traced = index + 1, traced or frame
         if re.match(r"[\s╭─]*Traceback \(most|\s+File \"", text):
@@ -424,17 +442,19 @@ def find_errors(lines: list[Line]) -> Iterator[tuple[int, int, bool]]:
             end = error_end(texts, index)
             yield start, end, texts[end - 1] != "KeyboardInterrupt"  # how Python takes our own stop
         elif re.match(TRACE_FRAME, text):  # a trace is an error, whatever its message looks like
-            start = index - 1 if index > end and texts[index - 1] else index
+            is_python = text.lstrip().startswith("File")  # whose message comes last
+            start = index - 1 if index > end and texts[index - 1] and not is_python else index
             end = error_end(texts, index)
-            yield start, end, not re.search(HARMLESS + "|^Trace|↳", texts[start])
-        elif re.search(STATUS_5XX, text):
+            has_message = states_fault(texts[end - 1]) if is_python else start < index
+            yield start, end, has_message and not re.search(HARMLESS + "|^Trace", texts[start]) and "↳" not in text
+        elif re.search(r"5\d\d\b", text) and re.search(STATUS_5XX, text):
             end = index + 1
             yield index, end, True
 
 
 def fold_frames(rows: list[Row]) -> list[Row]:
     """Fold each run of library frames, with their source lines, to one remark."""
-    texts = [message(row.text) for row in rows]
+    texts = [re.sub(r"^\s*\| ", "", message(row.text)) for row in rows]  # an exception group's margin
     library = [False] * len(rows)
     margin = NEVER  # lines indented further than this belong to the library frame above them
     for index, text in enumerate(texts):
@@ -536,7 +556,7 @@ class ErrorBook:
 # fast, and starts even after this file has changed. They can use nothing but `KEEPER_GLOBALS`, each
 # other and what `KEEPER_BOOT` imports, and they cannot have default arguments.
 
-HAS_PROC = os.path.exists("/proc/self/stat")
+HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 HAS_SUBREAPER = sys.platform == "linux"
 KEEPER_GLOBALS = ("HAS_PROC", "HAS_SUBREAPER", "WORKER_TIMEOUT", "KILL_TIMEOUT", "NEVER", "MIB")
 KEEPER_BOOT = (  # `_signal` is `signal` without the enums, which take longer to import than all the rest
@@ -740,12 +760,12 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
         if term_at < NEVER and leader_gone:
             term_at = min(term_at, now + WORKER_TIMEOUT)  # children of `cmd &` ignore SIGINT
         if now >= term_at:
-            report("forced", signal.SIGTERM)
+            report("forced", "SIGTERM")
             send_signal(whole_groups(members), signal.SIGTERM)
             send_signal(whole_groups(members), signal.SIGCONT)
             term_at, kill_at = NEVER, now + min(KILL_TIMEOUT, stop_timeout)
         elif now >= kill_at:
-            report("forced", signal.SIGKILL)
+            report("forced", "SIGKILL")
             send_signal(whole_groups(members), signal.SIGKILL)
             kill_at = now + 0.1  # again and again: a process may fork as we look
 
@@ -786,6 +806,9 @@ class Spec(NamedTuple):
     env: dict[str, str]
     pty: bool
 
+    def program_is_in(self, folders: Iterable[str]) -> bool:
+        return any(os.path.isfile(os.path.join(self.workdir, folder, self.command[0])) for folder in folders)
+
     def environment(self) -> dict[str, str]:
         env = {"PYTHONUNBUFFERED": "1", "NO_COLOR": "1", **os.environ, "PWD": self.workdir}
         if HAS_PROC and "LC_CTYPE" in env:
@@ -809,7 +832,7 @@ class Listener(NamedTuple):
 # A tree's `events()` blocks, so it runs on a reader thread. It yields output as bytes, and else:
 #   ["started", pid, whether detached children are tracked] or ["failed", errno], always first
 #   ["exited", code]    the leader has ended and left others behind
-#   ["forced", signal]  the stop needed more than an interrupt
+#   ["forced", how]     the stop needed more than an interrupt
 #   ["lost"]            the keeper was killed
 #   ["gone", code?]     always last: the tree is empty and its output has been read
 Event = Any
@@ -1020,30 +1043,204 @@ def url_of(listener: Listener) -> str:
     return f"http://[{host}]:{listener.port}" if ":" in host else f"http://{host}:{listener.port}"
 
 
-def spawn(spec: Spec, stop_timeout: float) -> PosixTree:
-    return PosixTree(spec, stop_timeout)
+def windows_api(library: str = "kernel32") -> Any:
+    import ctypes
+
+    return ctypes.windll[library]  # type: ignore[attr-defined]
 
 
-def find_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
-    return posix_listeners(pids, port)
+def windows_command(spec: Spec, env: dict[str, str]) -> tuple[str, str]:
+    """The program to run and its command line. Unlike Windows itself, we do not look in the workdir."""
+    name, *arguments = spec.command
+    folders = [""] if os.path.dirname(name) else filter(None, env.get("PATH", "").replace('"', "").split(";"))
+    endings = (".com", ".exe", ".bat", ".cmd")  # not PATHEXT, which some hosts withhold
+    names = [name] if name.lower().endswith(endings) else [name + ending for ending in endings]
+    paths = (os.path.abspath(os.path.join(spec.workdir, folder, file)) for folder in folders for file in names)
+    program = next(filter(os.path.isfile, paths), None)
+    if not program:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    if program.lower().endswith(endings[:2]):
+        return program, subprocess.list2cmdline([program, *arguments])
+    # cmd.exe parses a batch file's arguments again, and again wherever the script uses one, so no
+    # quoting is safe for these characters.
+    if "%" in program or any(re.search(r'["%!&|<>^\r\n]', argument) for argument in arguments):
+        raise OSError(f'{name} is a batch file, and cmd.exe would interpret " % ! & | < > ^ or a newline given to it')
+    quoted = [
+        word if re.fullmatch(r"[\w./:\\@+-]+", word) else '"' + re.sub(r"(\\+)$", r"\1\1", word) + '"'
+        for word in (program, *arguments)
+    ]
+    shell = os.path.join(os.environ.get("SYSTEMROOT", "C:\\Windows"), "System32", "cmd.exe")
+    return shell, f'cmd.exe /d /s /c "{" ".join(quoted)}"'
+
+
+class WindowsTree:
+    """A process tree in a Job Object. It needs no keeper: Windows ends the job when our handle closes."""
+
+    # Ctrl-C can only be sent from inside a console, so a helper joins the daemon's hidden one.
+    CTRL_C = (
+        "import ctypes, sys; k = ctypes.windll.kernel32; k.FreeConsole();"
+        "sys.exit(not (k.AttachConsole(int(sys.argv[1])) and k.SetConsoleCtrlHandler(None, 1)"
+        " and k.GenerateConsoleCtrlEvent(0, 0)))"
+    )
+
+    def __init__(self, spec: Spec, stop_timeout: float) -> None:
+        if spec.pty:
+            raise OSError("pty is not available on Windows; start it without")
+        env, kernel, pipe = spec.environment(), windows_api(), subprocess.PIPE
+        program, line = windows_command(spec, env)
+        self.leader = subprocess.Popen(
+            line,
+            executable=program,
+            cwd=spec.workdir,
+            env=env,
+            bufsize=0,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.STDOUT,
+            creationflags=0x08000004,  # CREATE_NO_WINDOW, and CREATE_SUSPENDED until it is in the job
+        )
+        self.input: Any = self.leader.stdin
+        self.output: Any = self.leader.stdout
+        self.stop_timeout, self.stop_asked = stop_timeout, False
+        self.changed = threading.Event()  # the leader has exited, or a stop was asked for
+        self.queue: queue.Queue[Event] = queue.Queue(1)
+        self.job, handle = kernel.CreateJobObjectW(None, None), int(vars(self.leader)["_handle"])
+        limits = struct.pack("16xI", 0x2000).ljust(144 if sys.maxsize > 2**32 else 112, b"\0")  # KILL_ON_JOB_CLOSE
+        limited = kernel.SetInformationJobObject(self.job, 9, limits, len(limits))
+        if not limited or not kernel.AssignProcessToJobObject(self.job, handle):
+            self.leader.kill()
+            self.close()
+            raise OSError("Windows would not put it in a Job Object")
+        windows_api("ntdll").NtResumeProcess(handle)
+
+    def events(self) -> Iterator[Event]:
+        def read() -> None:
+            with self.output as output:
+                while chunk := output.read(65536):
+                    self.queue.put(chunk)
+
+        def await_leader() -> None:
+            self.leader.wait()
+            self.changed.set()
+
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        for work in (await_leader, partial(self.watch, reader)):
+            threading.Thread(target=work, daemon=True).start()
+        event: Event = ["started", self.leader.pid, 1]
+        while event[0] != "gone":
+            yield event
+            event = self.queue.get()
+        yield event
+
+    def watch(self, reader: threading.Thread) -> None:
+        self.changed.wait()
+        code, force_at = None, NEVER
+        reader.join(BURST_GAP)
+        while pids := self.pids({}):
+            if code is None and (code := self.leader.poll()) is not None:
+                self.queue.put(["exited", code])
+            if (self.stop_asked or code) and force_at == NEVER:
+                helper = [PYTHON, "-I", "-S", "-c", self.CTRL_C, str(self.leader.pid if code is None else pids[-1])]
+                failed = subprocess.run(helper, input=b"", capture_output=True, creationflags=8).returncode  # detached
+                force_at = time.monotonic() + (0 if failed else self.stop_timeout)
+                self.input.close()  # or cmd.exe would wait for an answer to "Terminate batch job?"
+            if code is not None and force_at < NEVER:
+                force_at = min(force_at, time.monotonic() + WORKER_TIMEOUT)
+            if time.monotonic() >= force_at and self.pids({}):
+                self.queue.put(["forced", "TerminateJobObject"])
+                windows_api().TerminateJobObject(self.job, 1)
+            time.sleep(BURST_GAP if force_at < NEVER else QUIET)
+        reader.join(PATIENCE)
+        self.queue.put(["gone", self.leader.wait()])
+
+    def keystrokes(self, text: str, eof: bool) -> bytes:
+        return text.encode()
+
+    def end_input(self) -> None:
+        self.input.close()
+
+    def stop(self) -> None:
+        self.stop_asked = True
+        self.changed.set()
+
+    def pids(self, table: dict[int, Process]) -> list[int]:
+        import ctypes
+
+        found = ctypes.create_string_buffer(65536)  # JOBOBJECT_BASIC_PROCESS_ID_LIST
+        windows_api().QueryInformationJobObject(self.job, 3, found, len(found), None)
+        return list(struct.unpack_from(f"{struct.unpack_from('4xI', found)[0]}P", found, 8))
+
+    def close(self) -> None:
+        self.input.close()
+        windows_api().CloseHandle(self.job)
+
+
+def windows_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
+    import ctypes
+
+    found, table = [], ctypes.create_string_buffer(MIB // 4)
+    for family, layout in ((2, "=4x4s2s10xI"), (23, "=16s4x2s30xI")):  # MIB_TCP(6)ROW_OWNER_PID
+        room = ctypes.byref(ctypes.c_ulong(len(table)))
+        if windows_api("iphlpapi").GetExtendedTcpTable(table, room, False, family, 3, 0) == 0:  # listeners only
+            for address, number, pid in islice(
+                struct.iter_unpack(layout, table.raw[4:][: len(table) // 168 * 168]), struct.unpack_from("I", table)[0]
+            ):
+                found.append(Listener(int.from_bytes(number, "big"), host_of(address), pid))
+    return found
+
+
+Tree: type[PosixTree | WindowsTree] = WindowsTree if WINDOWS else PosixTree
+find_listeners = windows_listeners if WINDOWS else posix_listeners
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raise TimeoutError in a block that runs too long. Only a signal can interrupt `re`."""
+    """Raise TimeoutError in a block that runs too long. `re` holds up every thread, but heeds a signal."""
 
     def expire(*_: object) -> None:
         if armed:  # the timer may fire just as the block ends
             raise TimeoutError
 
     armed = True
-    signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        armed = False
-        signal.setitimer(signal.ITIMER_REAL, 0)
+    with ExitStack() as undo:
+        if not WINDOWS:
+            signal.signal(signal.SIGALRM, expire)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        elif sys.maxsize > 2**32:  # only there can a system timer call Python's C API directly
+            import ctypes
+
+            timer, interrupt = ctypes.c_void_p(), ctypes.pythonapi.PyErr_SetInterrupt
+            undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, expire))
+            windows_api().CreateTimerQueueTimer(ctypes.byref(timer), None, interrupt, None, int(seconds * 1000), 0, 0)
+            undo.callback(windows_api().DeleteTimerQueueTimer, None, timer, ctypes.c_void_p(-1))
+        try:
+            yield
+        finally:
+            armed = False
+
+
+def open_private(path: str) -> BinaryIO:
+    """Open a file that is ours alone: no link, no other user's, and not in use by a second server."""
+    if os.path.islink(path):  # for Windows, which has no O_NOFOLLOW
+        raise FileExistsError(errno.EEXIST, "it is a link")
+    with ExitStack() as undo:
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+        file = undo.enter_context(open(os.open(path, flags, 0o600), "r+b", buffering=0))
+        status = os.fstat(file.fileno())
+        if not os.path.isfile(path) or status.st_nlink > 1 or (not WINDOWS and status.st_uid != os.geteuid()):
+            raise FileExistsError(errno.EEXIST, "it is not a file of ours")
+        if WINDOWS:  # its locks keep readers out too, so we lock a byte that the log never reaches
+            if not windows_api().LockFile(__import__("msvcrt").get_osfhandle(file.fileno()), 1024 * MIB, 0, 1, 0):
+                raise FileExistsError(errno.EEXIST, "it is in use")
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.fchmod(file.fileno(), 0o600)
+        undo.pop_all()
+        return file
 
 
 def prepare_server() -> None:
@@ -1052,8 +1249,18 @@ def prepare_server() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGCHLD"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
-    if not WINDOWS:
+    if WINDOWS:
+        windows_api().SetConsoleCtrlHandler(None, 0)  # daemons would inherit an ignored Ctrl-C
+    else:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def release_memory() -> None:
+    """Hand back what compiling this file took. Only glibc has to be asked."""
+    with suppress(ImportError, OSError, AttributeError, TypeError):
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def stdout_closed() -> Iterator[None]:
@@ -1066,9 +1273,9 @@ def stdout_closed() -> Iterator[None]:
 
 
 def guarantees() -> list[tuple[bool, str]]:
-    adopts = adopt_orphans()
+    adopts = WINDOWS or adopt_orphans()
     return [
-        (True, "daemons are stopped gracefully however the server ends"),
+        (not WINDOWS, "daemons get time to shut down, however the server ends"),
         (adopts or bool(process_table()), "children that leave the process group are stopped"),
         (adopts, "children that also outlive their parent (double fork, setsid) are stopped"),
     ]
@@ -1154,8 +1361,8 @@ class Loop:
         rest = None
         try:
             rest = handle(item)
-        except Exception:  # a fault of ours must not cost the agent its daemons
-            sys.excepthook(*sys.exc_info())
+        except Exception as error:  # a fault of ours must not cost the agent its daemons
+            sys.__excepthook__(type(error), error, error.__traceback__)
         if rest:
             self.events.put(partial(self.deliver, handle, rest, turn))
         else:
@@ -1173,11 +1380,64 @@ class Loop:
             self.tasks = unfinished  # and round again, since others may have been waiting for those
 
 
+class LogFile:
+    """A daemon's raw output on disk, for a person to follow. Trouble here never reaches the daemon."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        import hashlib
+
+        # The hash keeps apart names that differ only in case, or in what a file name cannot hold.
+        readable = re.sub(r"[^A-Za-z0-9_]+", "_", name)[:40]
+        self.stem = os.path.join(folder, f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}")
+        self.path = ""
+        self.file: BinaryIO | None = None
+        self.problem: str | None = None  # the first one; empty once it has been told
+
+    def open(self) -> None:
+        for suffix in ("", *(f"-{number}" for number in range(2, 10))):
+            try:
+                os.makedirs(os.path.dirname(self.stem), 0o700, exist_ok=True)
+                self.path = f"{self.stem}{suffix}.log"
+                self.file = open_private(self.path)
+                return
+            except OSError as error:
+                failure = error
+        self.complain(failure)
+
+    def write(self, chunk: bytes) -> None:
+        try:
+            if self.file and self.file.seek(0, os.SEEK_END) + len(chunk) > MAX_LOG_FILE_BYTES:
+                self.keep_newer_half(self.file)
+            while self.file and chunk:
+                chunk = chunk[self.file.write(chunk) :]
+        except OSError as error:
+            self.complain(error)
+
+    @staticmethod
+    def keep_newer_half(file: BinaryIO) -> None:
+        """In place, so that `tail -f` goes on following."""
+        start = file.tell() - MAX_LOG_FILE_BYTES // 2
+        for offset in range(0, MAX_LOG_FILE_BYTES // 2, MIB):
+            file.seek(start + offset)
+            piece = file.read(MIB)
+            file.seek(offset)
+            file.write(piece)
+        file.truncate()
+
+    def complain(self, error: OSError) -> None:
+        if self.problem is None:
+            self.problem = error.strerror
+
+    def close(self) -> None:
+        with suppress(OSError), self.file or ExitStack():
+            self.file = None
+
+
 class Output:
     """All that was printed under one name, across restarts, and how far the agent has read."""
 
-    def __init__(self, max_lines: int) -> None:
-        self.log = Log(max_lines)
+    def __init__(self, max_lines: int, file: LogFile | None = None) -> None:
+        self.log, self.file = Log(max_lines), file
         self.errors = ErrorBook(self.log)
         self.printed_at = 0.0
         self.chunks = 0
@@ -1186,6 +1446,11 @@ class Output:
         self.announced = 0  # errors up to this line have had their notice
         self.waiters = 0  # calls that need to see every line
         self.allowance = self.allowance_ends = 0.0  # how many more lines to search for errors, until when
+
+    @property
+    def floods(self) -> bool:
+        """While it does, replies about other things do not stop to search it for errors."""
+        return self.allowance <= 0 and time.monotonic() < self.printed_at + BURST_GAP
 
     def add(self, chunk: bytes) -> int:
         """Take in the start of `chunk`, and return how much that was."""
@@ -1196,16 +1461,28 @@ class Output:
         if searched:
             chunk = chunk[:16384]  # searching is slow, and other calls wait while we do it
         self.log.add(chunk, spill=searched)
+        if self.file:
+            self.file.write(chunk)
         if self.allowance > 0 and self.errors.searched < self.log.dropped:
             self.errors.update()  # the last chance for the lines that have just spilled
-        self.allowance -= max(self.log.total - total, len(chunk) / 1000)
+        # Long lines cost more than one, and whatever they hold, we search for half of each second at most.
+        spent = (time.monotonic() - self.printed_at) * 2 * MAX_SEARCH_RATE
+        self.allowance -= max(self.log.total - total, len(chunk) / 1000, spent)
         return len(chunk)
+
+    def begin_run(self) -> None:
+        if self.log.total:
+            self.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
+        if self.file:
+            self.file.open()
 
     def end_run(self) -> None:
         if self.log.lines(self.log.total):
             self.add(b"\n")
         self.errors.update()
         self.errors.close()
+        if self.file:
+            self.file.close()
 
 
 def matching(pattern: Pattern[str], texts: Iterable[str]) -> list[int]:
@@ -1240,7 +1517,7 @@ class Daemon:
 
     def __init__(self, name: str, spec: Spec, conditions: Conditions, output: Output, stop_timeout: float) -> None:
         self.name, self.spec, self.conditions, self.output = name, spec, conditions, output
-        self.tree = spawn(spec, stop_timeout)
+        self.tree = Tree(spec, stop_timeout)
         self.state = State.STARTING
         self.changed_at = time.monotonic()  # when it started, and later when it ended
         self.after = output.log.total  # this run's lines come after that one
@@ -1249,7 +1526,7 @@ class Daemon:
         self.tracks_detached = False
         self.errno: int | None = None  # why it could not start
         self.code: int | None = None  # the leader's; negative for a signal
-        self.forced = 0  # the strongest signal that stopping it took
+        self.forced = ""  # the most force that stopping it took
         self.keeper_lost = False
         self.stop_asked = False
         self.end_told = False
@@ -1270,6 +1547,7 @@ class Daemon:
         kind, *values = event
         if kind == "started":
             self.state, (self.pid, self.tracks_detached) = State.RUNNING, values
+            self.output.begin_run()
         elif kind == "failed":
             self.state, self.errno = State.STOPPING, values[0]
         elif kind == "forced":
@@ -1329,7 +1607,7 @@ class Ports:
     def __init__(self, daemons: Iterable[Daemon], port: int | None = None, strangers: bool = False) -> None:
         self.taken_at = time.monotonic()
         living = [daemon for daemon in daemons if daemon.state is not State.GONE]
-        self.table = process_table() if living or strangers else {}
+        self.table = process_table() if (living or strangers) and not WINDOWS else {}
         self.owners = {pid: daemon for daemon in living for pid in daemon.tree.pids(self.table)}
         self.listeners = sorted(find_listeners([*self.owners, *(self.table if strangers else ())], port))
         self.cost = time.monotonic() - self.taken_at
@@ -1345,8 +1623,8 @@ class Ports:
 class Registry:
     """The daemons by name. Starts and stops of one name take turns, so it never has two trees."""
 
-    def __init__(self, loop: Loop, max_lines: int, stop_timeout: float) -> None:
-        self.loop, self.max_lines, self.stop_timeout = loop, max_lines, stop_timeout
+    def __init__(self, loop: Loop, max_lines: int, stop_timeout: float, log_dir: str | None) -> None:
+        self.loop, self.max_lines, self.stop_timeout, self.log_dir = loop, max_lines, stop_timeout, log_dir
         self.daemons: dict[str, Daemon] = {}
         self.turns: dict[str, Task] = {}  # the last in line for each name
         self.started: list[Daemon] = []  # those whose end may still be news
@@ -1379,9 +1657,8 @@ class Registry:
             yield from old.stop()
         if sum(daemon.running for daemon in self.daemons.values()) >= MAX_RUNNING:
             raise OSError(f"{MAX_RUNNING} daemons are running, which is the limit; stop one first")
-        output = old.output if old and restart else Output(self.max_lines)
-        if output.log.total:
-            output.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
+        file = LogFile(self.log_dir, name) if self.log_dir else None
+        output = old.output if old and restart else Output(self.max_lines, file)
         daemon = Daemon(name, spec, conditions, output, self.stop_timeout)
         # The keeper is still booting, and runs nothing until the reader sends it its orders.
         daemon.busy_ports = {listener.port for listener in find_listeners((), conditions.port)}
@@ -1642,6 +1919,47 @@ def as_pattern(value: object) -> Pattern[str]:
         raise ValueError(f"a regular expression ({one_line(error)})") from None
 
 
+# ---- What the user allows
+
+
+class Policy(NamedTuple):
+    commands: list[str]
+    env_names: list[str]
+    roots: list[str]
+
+    def __str__(self) -> str:
+        sentences = []
+        if self.commands:
+            wildcard = " A last * stands for any further arguments." * any("*" in rule for rule in self.commands)
+            sentences.append(
+                f"Only these commands are allowed: {', '.join(f'`{c}`' for c in self.commands)}.{wildcard}"
+            )
+            sentences.append(
+                f"env may set only {', '.join(self.env_names)}." if self.env_names else "env may set nothing."
+            )
+        if self.roots:
+            sentences.append(f"workdir must be inside {' or '.join(self.roots)}.")
+        return one_line(" ".join(sentences), 4000)
+
+    def objection(self, spec: Spec) -> str:
+        inside = os.path.normcase(os.path.join(os.path.realpath(spec.workdir), ""))
+        roots = [os.path.normcase(os.path.join(os.path.realpath(root), "")) for root in self.roots]
+        if roots and not inside.startswith(tuple(roots)):
+            return "that workdir is not allowed"
+        if not self.commands:
+            return ""
+        if not any(
+            spec.command == rule or (rule[-1] == "*" and spec.command[: len(rule) - 1] == rule[:-1])
+            for rule in map(split_words, self.commands)
+        ):
+            return "that command is not allowed"
+        relative = [folder for folder in os.get_exec_path() if not os.path.isabs(folder)]
+        if not os.path.dirname(spec.command[0]) and spec.program_is_in(relative):
+            return "a program that a relative PATH entry finds in the workdir is not allowed"
+        forbidden = ", ".join(name for name in spec.env if name not in self.env_names)
+        return forbidden and f"setting {one_line(forbidden)} in env is not allowed"
+
+
 # ---- Wording
 
 
@@ -1718,8 +2036,8 @@ def excerpt(
 class Tools:
     """One method for each tool. It returns the reply's text, or raises `Failure` with it."""
 
-    def __init__(self, registry: Registry) -> None:
-        self.registry, self.loop = registry, registry.loop
+    def __init__(self, registry: Registry, policy: Policy) -> None:
+        self.registry, self.loop, self.policy = registry, registry.loop, policy
 
     def call(self, tool: Tool, given: dict[str, object]) -> Steps[tuple[str, bool]]:
         self.registry.forget_old()
@@ -1735,7 +2053,7 @@ class Tools:
         return [
             {
                 "name": name,
-                "description": tool.description,
+                "description": f"{tool.description} {self.policy if tool.handler is Tools.start else ''}".rstrip(),
                 "inputSchema": tool.schema(),
                 "annotations": {"readOnlyHint": tool.read_only},
             }
@@ -1771,7 +2089,15 @@ class Tools:
                 daemon.end_told, output = True, daemon.output
                 after = max(daemon.after, min(output.shown, daemon.last - 3))
                 lines += [head, *excerpt(output, after, min(share, MAX_NOTICE_BYTES), 2 * FEW_LINES, end=daemon.last)]
-        for daemon in (daemon for daemon in self.registry.daemons.values() if daemon.running):
+        for daemon in self.registry.daemons.values():
+            file = daemon.output.file
+            if file and file.problem:
+                line = f"Notice: cannot write the log file of daemon {daemon.name} ({file.problem}); it runs on."
+                if size([*lines, line]) <= room:
+                    file.problem = ""
+                    lines.append(line)
+            if not daemon.running or daemon.output.floods:
+                continue
             errors = daemon.output.errors.unshown(max(daemon.after, daemon.output.announced))
             news = f"{daemon.name} has logged {plural(len(errors), 'new error')}"
             line = f"Notice: daemon {news}; see daemonize_logs with errors: true."
@@ -1822,7 +2148,7 @@ class Tools:
             lines.append(f"Its output has {plural(len(errors), 'new error')}, the latest at line {errors[-1].cause}.")
         return lines
 
-    def verdict(self, wait: Wait, outcome: Outcome, success: str, failure: str) -> str:
+    def verdict(self, wait: Wait, outcome: Outcome, success: str, failure: str, *notes: str) -> str:
         """The reply to a wait, in which `success` or `failure` begins the first line."""
         daemon, conditions, most = wait.daemon, wait.conditions, EXCERPT_LINES
         unmet = ["wait_for to match"] * bool(conditions.wait_for and not wait.match)
@@ -1851,7 +2177,7 @@ class Tools:
         else:
             listening = f"listening on {urls}" if urls else "not listening yet"
             is_error, head = False, success.replace("{}", f"pid {daemon.pid}, {listening}")
-        lines = [f"{failure}: {head}" if is_error else head, *self.evidence(wait, outcome)]
+        lines = [f"{failure}: {head}" if is_error else head, *self.evidence(wait, outcome), *notes]
         text = self.with_output(daemon, lines, wait.after, most, wait.match)
         if is_error:
             raise Failure(text)
@@ -1859,6 +2185,8 @@ class Tools:
 
     def launch(self, name: str, spec: Spec, conditions: Conditions, restart: bool) -> Steps[str]:
         failure = f"failed to start daemon {name}"
+        if objection := self.policy.objection(spec):  # on a restart too: a link may lead elsewhere by now
+            raise Failure(f"{failure}: {objection}. {self.policy}")
         try:
             if not os.path.isdir(spec.workdir):
                 raise OSError(f"workdir {one_line(spec.workdir)} does not exist, or is not a directory")
@@ -1881,7 +2209,9 @@ class Tools:
         check = wait.conditions_met if conditions.given else wait.listening
         outcome = yield from wait.run(check, default if conditions.timeout is None else conditions.timeout)
         wait.after = wait.after if is_new else max(wait.after, daemon.output.shown)
-        return self.verdict(wait, outcome, success, failure)
+        file = daemon.output.file
+        notes = [f"Log file: {one_line(file.path, 1000)}"] if file and (file.file or not file.problem) else []
+        return self.verdict(wait, outcome, success, failure, *notes)
 
     def start(
         self,
@@ -1892,7 +2222,10 @@ class Tools:
         pty: bool = False,
         **rest: Any,
     ) -> Steps[str]:
-        return self.launch(name, Spec(command, workdir, env or {}, pty), Conditions(**rest), restart=False)
+        spec = Spec(command, workdir, env or {}, pty)
+        if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path()]):
+            raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
+        return self.launch(name, spec, Conditions(**rest), restart=False)
 
     def restart(self, name: str, **rest: Any) -> Steps[str]:
         old = self.find(name)
@@ -1947,7 +2280,7 @@ class Tools:
             after = after if daemon.stop_asked or daemon.end_told else max(daemon.after, daemon.output.shown)
             head += "" if daemon.stop_asked else f" ({ending(daemon)})"
         elif daemon.forced:
-            head += f", by force: it took {signal_name(daemon.forced)}"
+            head += f", by force: it took {daemon.forced}"
         daemon.end_told = True
         return self.with_output(daemon, [head], after, FEW_LINES) if daemon.output.log.lines(after) else head
 
@@ -1965,7 +2298,9 @@ class Tools:
             else:
                 details = ["stopped", ending(daemon)]
             output = daemon.output
-            counts = {"line": output.log.total - output.shown, "error": len(output.errors.unshown(daemon.after))}
+            errors = [] if daemon.running and output.floods else output.errors.unshown(daemon.after)
+            counts = {"line": output.log.total - output.shown, "error": len(errors)}
+            details.append("flooding" * (daemon.running and output.floods))
             details += [plural(count, f"unshown {noun}") for noun, count in counts.items() if count]
             command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
             lines.append(f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, details))}")
@@ -1988,12 +2323,10 @@ class Tools:
             return self.errors_view(daemon, tail, since, grep)
         rows = everything = fold_repeats(log.lines(since or 0))
         if grep:
-            found, reach = matching(grep, (row.text for row in rows)), min(context, tail)
-            rows = [
-                rows[i]
-                for i in sorted({j for i in found for j in range(i - reach, i + reach + 1)})
-                if 0 <= i < len(rows)
-            ]
+            rows, end = [], 0
+            for index in matching(grep, (row.text for row in everything)):
+                start, end = max(end, index - context), index + context + 1
+                rows += everything[start:end]
         chosen = rows[-tail:] if since is None else rows[:tail]
         remark = dropped_remark(log, since or 0) if since is not None or len(rows) < tail else []
         if not chosen:
@@ -2064,7 +2397,7 @@ def spawn_problem(error: Exception, spec: Spec) -> str:
         return f"{problem} It is not executable, or the workdir cannot be entered."
     if not isinstance(error, FileNotFoundError):
         return problem
-    if os.path.dirname(program) and os.path.isfile(os.path.join(spec.workdir, program)):
+    if spec.program_is_in([""] if os.path.dirname(program) else os.get_exec_path(spec.environment())):
         return f"{problem} The file exists, so check its #! line, and that its line endings are not CRLF."
     return f"command not found: {one_line(program)}. {path_used(spec)}"
 
@@ -2145,7 +2478,7 @@ TOOLS = {
         ("name",),
         (*Conditions._fields, "since"),
         "Call after each edit or request, instead of sleeping: returns the lines not yet shown once the"
-        " conditions hold or, with none, once new output pauses. Some servers compile a file only when it is requested.",
+        " conditions hold or, with none, once new output pauses. Some servers compile only on request.",
         read_only=True,
     ),
     "daemonize_logs": Tool(
@@ -2277,7 +2610,7 @@ class Session:
         except RpcError as error:
             return error.response(request_id if is_id(request_id) else None)
         except Exception as error:
-            sys.excepthook(*sys.exc_info())
+            sys.__excepthook__(type(error), error, error.__traceback__)
             return RpcError(INTERNAL_ERROR, f"Internal error: {one_line(repr(error))}").response(request_id)
 
     def answer(self, method: str, params: Json) -> Steps[Json]:
@@ -2353,7 +2686,7 @@ def write_replies(replies: queue.SimpleQueue[object], broken: Callable[[], None]
         broken()
 
 
-def serve(max_lines: int = MAX_LINES, stop_timeout: float = STOP_TIMEOUT) -> NoReturn:
+def serve(options: dict[str, Any]) -> NoReturn:
     def close(*_: object) -> None:
         loop.closing_at = min(loop.closing_at, time.monotonic() + CLOSING_TIME)
 
@@ -2361,13 +2694,18 @@ def serve(max_lines: int = MAX_LINES, stop_timeout: float = STOP_TIMEOUT) -> NoR
     if os.isatty(0):
         print("mcp-daemonize is waiting for an MCP client on stdin. Try --check or --help.", file=sys.stderr)
     loop = Loop()
-    registry = Registry(loop, max_lines, stop_timeout)
+    registry = Registry(
+        loop, options.get("max_lines", MAX_LINES), options.get("stop_timeout", STOP_TIMEOUT), options.get("log_dir")
+    )
+    policy = Policy(*(options.get(name, []) for name in ("allow", "allow_env", "root")))
     replies: queue.SimpleQueue[object] = queue.SimpleQueue()
-    session = Session(Tools(registry), replies.put)
+    session = Session(Tools(registry, policy), replies.put)
     writer = threading.Thread(target=write_replies, args=(replies, partial(loop.events.put, close)), daemon=True)
     writer.start()
     loop.relay(read_requests(), lambda line: session.receive(line) if line else close())
     loop.relay(stdout_closed(), close)
+    loop.step()
+    release_memory()  # not before the first answer, which hosts are timing
     while loop.closing_at == NEVER or session.pending:
         loop.step()
     for daemon in registry.daemons.values():
@@ -2479,7 +2817,7 @@ def host_config(host: str, flags: list[str]) -> str:
 def main() -> int:
     """Run the command line in `sys.argv`."""
     if len(sys.argv) == 1:
-        serve()  # without the cost of importing argparse
+        serve({})  # without the cost of importing argparse
     import argparse
 
     def seconds(text: str) -> float:
@@ -2488,6 +2826,16 @@ def main() -> int:
     def host(text: str) -> str:
         name = re.sub(r"[ _]", "-", text.lower())
         return {"claude": "claude-code", "gemini-cli": "gemini", "vs-code": "vscode"}.get(name, name)
+
+    def command(text: str) -> str:
+        if not split_words(text):
+            raise ValueError
+        return text
+
+    def path(text: str) -> str:
+        if not text:  # an unset variable in a configuration must not come to mean "here"
+            raise ValueError
+        return os.path.abspath(os.path.expanduser(text))
 
     parser = argparse.ArgumentParser(
         prog="mcp-daemonize",
@@ -2498,15 +2846,21 @@ def main() -> int:
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("--check", action="store_true", help="run a small web server end to end, and say what holds here")
     add("--config", type=host, choices=HOSTS, metavar="HOST", help=f"print the set-up for {', '.join(HOSTS)}")
+    add("--allow", type=command, action="append", metavar="COMMAND", help="start only these; may end in *")
+    add("--allow-env", action="append", metavar="NAME", help="under --allow, a name that env may set")
+    add("--root", type=path, action="append", metavar="DIR", help="start only inside these folders")
+    add("--log-dir", type=path, metavar="DIR", help="also write each daemon's output to a file there")
     add("--max-lines", type=int, metavar="N", help=f"lines held per daemon (default {MAX_LINES})")
     add("--stop-timeout", type=seconds, metavar="S", help=f"seconds from SIGINT to SIGTERM (default {STOP_TIMEOUT})")
     options = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     if not 0 < options.get("max_lines", 1) <= 1_000_000:
         parser.error("--max-lines must be from 1 to 1000000")
+    if "allow_env" in options and "allow" not in options:
+        print("mcp-daemonize: --allow-env limits nothing without --allow", file=sys.stderr)
     if options.pop("check"):
         return check()
     if "config" not in options:
-        serve(**options)
+        serve(options)
     name, flags = options.pop("config"), []
     for option, value in options.items():
         for item in value if isinstance(value, list) else [value]:
@@ -2517,4 +2871,9 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    if sys._getframe().f_back:  # run by runpy or a debugger
+        sys.exit(main())
+    # Python holds a script's syntax tree, some 8 MiB of this one, until the script ends. So we end
+    # it, and carry on from the hook that Python calls next.
+    sys.excepthook = lambda *_: sys.exit(main())
+    raise Failure("the script is over; the program goes on in sys.excepthook")

@@ -1,0 +1,212 @@
+"""Measure the server against baselines taken in the same run. Linux only. Exits 1 if a target is missed."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from statistics import median
+
+from test_mcp_daemonize import Lifelines, Server, free_port, py, send_signal
+
+IMPORTS = "import json, subprocess, threading"
+FLOODS = {
+    "100-byte lines": ("b'x' * 99 + b'\\n'", 2.5),
+    "coloured lines": ("b'\\x1b[32mINFO\\x1b[0m ' + b'word ' * 17 + b'\\n'", 2.5),
+    "no newline": ("b'x' * 100", 3),
+    "\\r updates": ("b'\\r' + b'#' * 99", 3),
+}
+missed = []
+
+
+def report(figure, measured, value, target, unit):
+    verdict = "ok" if value <= target else "MISSED"
+    missed.extend([figure] * (value > target))
+    print(f"{figure:38}{measured:30}{value:7.2f}{unit:5} target {target:g}{unit:5} {verdict}", flush=True)
+
+
+def compare(figure, ours, baseline, target, runs=7):
+    """Medians of runs that alternate, so that both sides meet the same machine."""
+    ours, baseline = map(median, zip(*((ours(), baseline()) for _ in range(runs))))
+    report(figure, f"{ours * 1000:.0f} ms vs {baseline * 1000:.0f} ms", ours / baseline, target, "x")
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def ready_server():
+    server = Server(site=True)
+    server.request("initialize", protocolVersion="2025-11-25")
+    return closing(server)
+
+
+def start(server, command, name="d", **conditions):
+    reply = server.call("start", name, command=command, workdir=tempfile.gettempdir(), **conditions)
+    assert not reply.is_error, reply
+    return reply
+
+
+def mib(pid, field, file="status"):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1]) / 1024
+
+
+def writer(unit, megabytes):
+    return py(f"block = ({unit}) * 640\nfor _ in range({megabytes} * 10**6 // len(block)): os.write(1, block)")
+
+
+def launch():
+    def ours():
+        began = time.perf_counter()
+        with ready_server():
+            return time.perf_counter() - began
+
+    compare(
+        "launch to first answer", ours, lambda: timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS])), 2.5, 21
+    )
+
+
+def capture(unit, megabytes, growth):
+    """Seconds to take in a flood. Adds to `growth` how far memory rose above rest meanwhile."""
+    with ready_server() as server:
+        server.sync()
+        pid = server.process.pid
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # forget the peak that compiling left
+        rest = mib(pid, "VmRSS")
+        seconds = timed(lambda: start(server, writer(unit, megabytes), until_exit=True, timeout=300))
+        growth.append(mib(pid, "VmHWM") - rest)
+        return seconds
+
+
+def floods():
+    def cat(unit):
+        with subprocess.Popen(writer(unit, 500), stdout=subprocess.PIPE) as source:
+            subprocess.run(["cat"], stdin=source.stdout, stdout=subprocess.DEVNULL)
+
+    growth, small, large = [], [], []
+    for name, (unit, target) in FLOODS.items():
+        compare(f"500 MB, {name}", lambda u=unit: capture(u, 500, growth), lambda u=unit: timed(lambda: cat(u)), target)
+    capture("b'x' * 19999 + b'\\n'", 500, growth)
+    capture("b'y\\n' * 50", 50, growth)
+    report("peak memory in a flood", "above rest", max(growth), 20, " MiB")
+    unit = FLOODS["100-byte lines"][0]
+    compare("ten times the bytes", lambda: capture(unit, 2000, large), lambda: capture(unit, 200, small), 11, 3)
+    report(
+        "  and their memory",
+        f"{median(large):.1f} vs {median(small):.1f} MiB",
+        median(large) - median(small),
+        2,
+        " MiB",
+    )
+
+
+def start_to_ready():
+    def command(port):
+        return [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port)]
+
+    def ours():
+        port = free_port()
+        with ready_server() as server:
+            server.sync()
+            seconds = timed(lambda: start(server, command(port), port=port))
+            server.call("stop")
+            return seconds
+
+    def direct():
+        port, began = free_port(), time.perf_counter()
+        with subprocess.Popen(command(port), stdout=subprocess.DEVNULL) as web:
+            while time.perf_counter() < began + 10:
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.002)
+            seconds = time.perf_counter() - began
+            web.kill()
+            return seconds
+
+    compare("start to ready, http.server", ours, direct, 1.6, 15)
+
+
+def wait_latency():
+    with ready_server() as server, closing(Lifelines()) as lifelines:
+        start(server, py(lifelines.code), timeout=0)
+        puppet, samples = lifelines.accept(), []
+        for _ in range(21):
+            number = server.send("wait", wait_for="built")
+            server.sync()
+            samples.append(timed(lambda n=number: (puppet.print("built\n"), server.reply(n))) * 1000)
+        report("line printed to wait answered", "beyond the 50 ms of quiet", median(samples) - 50, 10, " ms")
+
+
+def list_under_flood():
+    with ready_server() as server:
+        start(server, writer(FLOODS["100-byte lines"][0], 100_000), timeout=0.2)
+        samples = sorted(timed(lambda: server.call("list")) * 1000 for _ in range(1000))
+        report("list during a flood", "99th percentile", samples[989], 50, " ms")
+        server.call("stop")
+
+
+def memory():
+    idle = [sys.executable, "-c", IMPORTS + "; print(flush=True); input()"]
+    with subprocess.Popen(idle, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as baseline, ready_server() as server:
+        baseline.stdout.readline()
+        server.sync()
+        ours, theirs = mib(server.process.pid, "VmRSS"), mib(baseline.pid, "VmRSS")
+        report("memory at rest", f"{ours:.1f} vs {theirs:.1f} MiB", ours / theirs, 1.7, "x")
+        baseline.communicate(b"\n")
+
+        def cpu_nanoseconds():
+            return sum(int(f.read_text().split()[0]) for p in pids for f in Path(f"/proc/{p}/task").glob("*/schedstat"))
+
+        pids, sizes = [server.process.pid], []
+        for number in range(11):
+            pids.append(os.getsid(start(server, ["sleep", "99"], str(number), timeout=0).pid))
+            sizes.append(sum(mib(pid, "Pss", "smaps_rollup") for pid in pids))
+        report("each idle daemon, with its keeper", "PSS", (sizes[-1] - sizes[0]) / 10, 5, " MiB")
+        time.sleep(0.2)
+        before = cpu_nanoseconds()
+        time.sleep(3)
+        report("  and the CPU of eleven", "over 3 s", (cpu_nanoseconds() - before) / 1e6, 0, " ms")
+
+
+def many_daemons():
+    def cycle(count):
+        with ready_server() as server:
+            began = time.perf_counter()
+            for number in range(count):
+                start(server, ["sleep", "99"], str(number), timeout=0)
+            server.call("list")
+            for number in range(count):
+                server.call("stop", str(number))
+            return time.perf_counter() - began
+
+    compare("ten times the daemons (6 to 60)", lambda: cycle(60), lambda: cycle(6), 11, 5)
+
+
+def exits():
+    def ending(end):
+        with ready_server() as server:
+            start(server, ["sh", "-c", "trap '' INT; echo up; sleep 1"], wait_for="up")
+            server.send("wait", wait_for="never")
+            server.sync()
+            return timed(lambda: (end(server.process), server.reader.join(), server.process.stderr.read())) * 1000
+
+    for name, end in {
+        "end of stdin": lambda process: process.stdin.close(),
+        "SIGTERM": lambda process: send_signal(process.pid, signal.SIGTERM),
+    }.items():
+        report(f"exit at {name}", "until both pipes close", median(ending(end) for _ in range(5)), 200, " ms")
+
+
+if __name__ == "__main__":
+    print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores")
+    for measure in (launch, floods, start_to_ready, wait_latency, list_under_flood, memory, many_daemons, exits):
+        if measure.__name__ in sys.argv or len(sys.argv) == 1:
+            measure()
+    sys.exit(f"missed: {', '.join(missed)}" if missed else 0)

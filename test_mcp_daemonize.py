@@ -1,0 +1,1595 @@
+"""Tests of mcp_daemonize.py. Apart from those of its pure functions, they drive the real server.
+
+With DAEMONIZE_TEST_PORTABLE=1 the server does without /proc and the subreaper, as it must on macOS.
+"""
+
+import itertools
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import unicodedata
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import mcp_daemonize as product
+
+MODULE = os.path.abspath(product.__file__)
+WINDOWS = os.name == "nt"
+WINE = WINDOWS and "WINELOADER" in os.environ
+PORTABLE = bool(os.environ.get("DAEMONIZE_TEST_PORTABLE")) or sys.platform == "darwin"
+PATIENCE = 30  # only a failing test waits this long
+META = "io.modelcontextprotocol/"
+STATELESS = {META + "protocolVersion": "2026-07-28", META + "clientCapabilities": {}}
+
+posix_only = unittest.skipIf(WINDOWS, "needs POSIX")
+linux_only = unittest.skipUnless(sys.platform == "linux", "needs /proc")
+windows_only = unittest.skipUnless(WINDOWS, "needs Windows")
+needs_port_owners = unittest.skipIf(WINE, "Wine does not say who owns a port")
+
+
+# ======================================================================================
+# Harness
+# ======================================================================================
+
+
+def py(code):
+    return [sys.executable, "-S", "-c", "import os, sys, time\n" + code]
+
+
+def printing(text, then="time.sleep(99)"):
+    return py(f"sys.stdout.buffer.write({text.encode()!a}); sys.stdout.flush()\n{then}")
+
+
+def listening(port=0, host="127.0.0.1"):
+    """Code that listens, and prints where."""
+    family = "socket.AF_INET6" if ":" in host else "socket.AF_INET"
+    return (
+        f"import socket; s = socket.socket({family}); s.bind(({host!r}, {port})); print('port', s.getsockname()[1]);"
+        "s.listen(); time.sleep(99)"
+    )
+
+
+IDLE = py("time.sleep(99)")
+TRACEBACK = """Traceback (most recent call last):
+  File "/v/site-packages/web/core.py", line 5, in handle
+    return view()
+  File "/v/site-packages/web/views.py", line 9, in view
+    return user_view()
+  File "/app/shop.py", line 11, in price
+    return PRICES[name]
+KeyError: 'pear'
+"""
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError("the condition never held")
+        time.sleep(0.01)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return state[:1] not in ("", "Z")
+
+
+def send_signal(pid, number):
+    assert abs(pid) > 1 and abs(pid) not in (os.getpid(), os.getpgrp())
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+class Reply(str):
+    is_error = False
+
+    @property
+    def lines(self):
+        return [(int(number), text) for number, text in re.findall(r"(?m)^  (\d+): (.*)$", self)]
+
+    @property
+    def texts(self):
+        return [text for _, text in self.lines]
+
+    @property
+    def since(self):
+        return int(re.search(r"since=(\d+)", self)[1])
+
+    @property
+    def pid(self):
+        return int(re.search(r"pid (\d+)", self)[1])
+
+
+class Server:
+    """The real server, and a client for it."""
+
+    def __init__(self, *flags, env=None, module=MODULE, portable=PORTABLE, reads=True, site=False, **options):
+        command = [sys.executable, module] if site else [sys.executable, "-S", module]
+        if portable:
+            setup = f"sys.path[0] = {os.path.dirname(module)!r}; import mcp_daemonize as m"
+            command = py(f"{setup}; m.HAS_PROC = m.HAS_SUBREAPER = False; sys.exit(m.main())")
+        unset = ("PYTHONUNBUFFERED", "NO_COLOR", "FORCE_COLOR", "CI")
+        env = {**{key: value for key, value in os.environ.items() if key not in unset}, **(env or {})}
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            [*command, *flags],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env={key: value for key, value in env.items() if value is not None},
+            start_new_session=not WINDOWS,
+            **options,
+        )
+        self.ids = itertools.count(1)
+        self.inbox = []
+        self.arrived = threading.Condition()
+        self.reader = threading.Thread(target=self.read, daemon=True)
+        if reads:
+            self.reader.start()
+
+    def read(self):
+        for line in self.process.stdout:
+            with self.arrived:
+                self.inbox.append(json.loads(line))
+                self.arrived.notify_all()
+
+    def write(self, message):
+        self.process.stdin.write(message if isinstance(message, bytes) else json.dumps(message).encode() + b"\n")
+        self.process.stdin.flush()
+
+    def take(self, wanted=lambda message: True):
+        with self.arrived:
+            assert self.arrived.wait_for(lambda: any(map(wanted, self.inbox)), PATIENCE), "no answer came"
+            message = next(filter(wanted, self.inbox))
+            self.inbox.remove(message)
+            return message
+
+    def ask(self, method, **params):
+        number = next(self.ids)
+        self.write({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+        return number
+
+    def response(self, number):
+        return self.take(lambda message: isinstance(message, dict) and message.get("id") == number)
+
+    def request(self, method, **params):
+        return self.response(self.ask(method, **params))
+
+    def send(self, tool, name="d", **arguments):
+        return self.ask("tools/call", name="daemonize_" + tool, arguments={"name": name, **arguments})
+
+    def reply(self, number):
+        result = self.response(number)["result"]
+        (content,) = result["content"]
+        reply = Reply(content["text"])
+        reply.is_error = result["isError"]
+        assert len(reply.encode()) <= 8000 or reply.startswith("Running daemons:"), len(reply.encode())
+        return reply
+
+    def call(self, tool, name="d", **arguments):
+        return self.reply(self.send(tool, name, **arguments))
+
+    def sync(self):
+        """Return once the server has taken up all that was sent."""
+        self.request("ping")
+
+    def cancel(self, number):
+        self.write({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}})
+
+    def close(self):
+        """End the server, and return what it wrote to stderr."""
+        with suppress(OSError):
+            self.process.stdin.close()
+        self.process.wait(PATIENCE)
+        if self.reader.is_alive():
+            self.reader.join(PATIENCE)
+        self.process.stdout.close()
+        with self.process.stderr:
+            return self.process.stderr.read().decode()
+
+
+class Lifelines:
+    """A port that test processes connect to. A connection lasts exactly as long as its process and forks.
+
+    Over it the test can have the process run code; when the test hangs up, the process exits.
+    """
+
+    def __init__(self):
+        self.listener = socket.create_server(("127.0.0.1", 0), backlog=200)
+        self.listener.settimeout(PATIENCE)
+        self.connections = []
+        port = self.listener.getsockname()[1]
+        self.connect = f"import _socket; line = _socket.socket(); line.connect(('127.0.0.1', {port}))\n"
+        self.obey = "while code := line.recv(99999): exec(code); sys.stdout.flush(); line.send(b'k')\n"
+        self.code = self.connect + self.obey
+
+    def accept(self):
+        self.connections.append(self.listener.accept()[0])
+        self.connections[-1].settimeout(PATIENCE)
+        return Puppet(self.connections[-1])
+
+    def close(self):
+        for connection in (self.listener, *self.connections):
+            connection.close()
+
+
+class Puppet:
+    def __init__(self, connection):
+        self.connection = connection
+
+    def run(self, code):
+        """Returns whether the process lived to finish the code."""
+        with suppress(ConnectionError):
+            self.connection.sendall(code.encode())
+            return self.connection.recv(1) == b"k"
+        return False
+
+    def print(self, text):
+        assert self.run(f"sys.stdout.buffer.write({text.encode()!a})")
+
+    def wait_for_death(self):
+        with suppress(ConnectionError):
+            assert self.connection.recv(1) == b""
+
+    def is_dead(self):
+        self.connection.settimeout(1 if WINDOWS else 0)  # Windows resets a connection a moment later
+        try:
+            self.wait_for_death()
+        except (BlockingIOError, socket.timeout):
+            return False
+        finally:
+            self.connection.settimeout(PATIENCE)
+        return True
+
+
+class ServerTest(unittest.TestCase):
+    """Gives each test a folder and a server, and checks that the server wrote nothing to stderr."""
+
+    def setUp(self):
+        self.folder = os.path.realpath(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.folder, ignore_errors=True)
+        self.lifelines = self.new_lifelines()
+        self.current = None
+
+    def new_lifelines(self):
+        lifelines = Lifelines()
+        self.addCleanup(lifelines.close)
+        return lifelines
+
+    def serve(self, *flags, **options):
+        server = self.current = Server("--stop-timeout", "1", *flags, **options)
+        self.addCleanup(self.finish, server)
+        return server
+
+    def finish(self, server):
+        if server.process.poll() is None and not server.process.stdin.closed:
+            names = re.findall(r"(?m)^  - (.*?)\[", server.call("list"))
+            for number in [server.send("stop", name) for name in names]:
+                server.reply(number)
+        self.assertEqual(server.close(), "")
+
+    @property
+    def server(self):
+        return self.current or self.serve()
+
+    def call(self, tool, name="d", **arguments):
+        return self.server.call(tool, name, **arguments)
+
+    def start(self, command, name="d", **arguments):
+        return self.call("start", name, **{"command": command, "workdir": self.folder, **arguments})
+
+    def puppet(self, name="d", **arguments):
+        self.assertOk(self.start(py(self.lifelines.code), name, timeout=0, **arguments), "Daemon started")
+        return self.lifelines.accept()
+
+    def say(self, puppet, text, name="d"):
+        """Have a daemon print, and return once the server holds it, without a reply having shown it."""
+        before = self.call("logs", name, tail=1, grep="(?!)").since
+        puppet.print(text)
+        until(lambda: self.call("logs", name, tail=1, grep="(?!)").since == before + text.count("\n"))
+
+    def run_to_end(self, text, name="d"):
+        Path(self.folder, "output").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return self.start(py("sys.stdout.buffer.write(open('output', 'rb').read())"), name, until_exit=True)
+
+    def stranger(self):
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.addCleanup(listener.close)
+        return listener.getsockname()[1]
+
+    def assertOk(self, reply, start, *parts):
+        self.assertReply(reply, False, start, parts)
+
+    def assertFails(self, reply, start, *parts):
+        self.assertReply(reply, True, start, parts)
+
+    def assertReply(self, reply, is_error, start, parts):
+        self.assertEqual((reply.is_error, reply[: len(start)]), (is_error, start), reply)
+        for part in parts:
+            self.assertIn(part, reply)
+
+
+# ======================================================================================
+# Logs
+# ======================================================================================
+
+
+def cleaned(*chunks, max_lines=1024):
+    log = product.Log(max_lines)
+    for chunk in chunks:
+        log.add(chunk if isinstance(chunk, bytes) else chunk.encode())
+    return log.lines(0)
+
+
+def random_stream(rng):
+    pieces = [
+        b"\n",
+        b"\n",
+        b"\r",
+        b"\r\n",
+        b"\b",
+        b"\t",
+        b"\x1b",
+        b"\x07",
+        b"word",
+        b" ",
+        "日本語🎉\u2028\x85".encode(),
+    ]
+    pieces += [b"\x1b" + s for s in b"[31m [2K [K [1K [A [3A [2B [5C [9G [J [2J [H c 7 8 ]0;title \\ [?25l [".split()]
+    pieces += [b"x" * 3000, b"\r50%" * 900]
+    count = rng.randrange(120)
+    return b"".join(rng.choice(pieces) if rng.random() < 0.9 else bytes([rng.randrange(256)]) for _ in range(count))
+
+
+def split_randomly(rng, data):
+    cuts = sorted(rng.randrange(len(data) + 1) for _ in range(rng.randrange(40)))
+    return [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)])]
+
+
+class CleaningTest(unittest.TestCase):
+    def test_terminal_rules(self):
+        for raw, expected in {
+            "\x1b[1;31mred\x1b[0m\r\n": [(1, "red")],
+            "\x1b]0;title\x07see \x1b]8;;http://x\x1b\\link\x1b]8;;\x1b\\\n": [(1, "see link")],
+            "10%\r50%\r100%\r\r\n": [(1, "100%")],
+            "abcdef\rXY\n": [(1, "XYcdef")],
+            "abcdef\r日本語\n": [(1, "日本語")],
+            "abcdef\r\x1b[Kxy\n": [(1, "xy")],
+            "spin\x1b[2K\x1b[1Gdone\n": [(1, "done")],
+            "go |\b/\b-\b!\n": [(1, "go !")],
+            "a\x1b[3Cb\tc\n": [(1, "a   b   c")],
+            "keep\na 1\nb 1\n\x1b[2A\x1b[Ja 2\nb 2\n": [(1, "keep"), (4, "a 2"), (5, "b 2")],
+            "a 1\nb 1\r\x1b[2K\x1b[1A\x1b[2Ka 2\nb 2": [(2, "a 2"), (3, "b 2")],
+            "a 1\nb 1\n\x1b[2Fa 2\x1b[2E": [(1, "a 2"), (2, "b 1")],
+            "a\nb\n\x1b[2K\x1b[1A\x1b[2K\x1b[1A\x1b[2KName? ": [(3, "Name?")],
+            "at \x1b710%\x1b899%\n": [(1, "at 99%")],
+            "keep\n" + "w" * 130 + "\r\x1b[2K\x1b[1A\x1b[2Kwrapped\n": [(1, "keep"), (2, "wrapped")],
+            "bell\x07\x00\x7f\u2028\n": [(1, "bell")],
+            "👨‍👩‍👧 ﾃｽﾄ　注文\n": [(1, "👨‍👩‍👧 ﾃｽﾄ　注文")],
+            "prompt> \x1b[3": [(1, "prompt>")],
+        }.items():
+            with self.subTest(raw):
+                self.assertEqual(cleaned(raw), expected)
+
+    def test_a_screen_clear_is_never_obeyed(self):
+        for clear in ("\x1b[2J\x1b[3J\x1b[H", "\x1bc", "\x1b[1;1H\x1b[0J", "\x1b[999A\x1b[J", "\x1b[H\x1b[5A\x1b[J"):
+            with self.subTest(clear):
+                self.assertEqual(cleaned(f"error\n{clear}next\n"), [(1, "error"), (2, "next")])
+                self.assertEqual(cleaned(f"error{clear}\rnext\n"), [(1, "error next")])
+
+    def test_broken_utf8_is_replaced_and_half_a_character_is_held_back(self):
+        self.assertEqual(cleaned(b"a\xffb\n", "日".encode()[:2]), [(1, "a\ufffdb")])
+
+    def test_endless_redraws_leave_the_last(self):
+        self.assertEqual(cleaned(*(f"\rstep {n:6}" for n in range(20000))), [(1, "step  19999")])
+
+    def test_any_stream_split_anywhere_gives_the_same_lines(self):
+        for seed in range(300):
+            rng = random.Random(seed)
+            data, max_lines = random_stream(rng), rng.choice([1, 3, 1024])
+            whole = cleaned(data, max_lines=max_lines)
+            self.assertEqual(cleaned(*split_randomly(rng, data), max_lines=max_lines), whole, f"seed {seed}")
+            self.assertEqual(len(dict(whole)), len(whole), f"seed {seed} gives two lines one number")
+
+
+class LogsTest(ServerTest):
+    def test_streams_are_merged_in_order_and_reading_removes_nothing(self):
+        self.start(py("for n in range(4): os.write(1 + n % 2, b'line %d\\n' % n)"), until_exit=True)
+        for _ in range(2):
+            reply = self.call("logs", tail=3)
+            self.assertOk(reply, "Daemon logs:\n  2: line 1\n  3: line 2\n  4: line 3\n", "exit code 0", "since=4")
+        self.assertEqual(self.call("logs", tail=0), "No logs available")
+        self.assertOk(self.call("logs", since=4), "No logs available", "since=4")
+
+    def test_repeats_are_folded_and_long_lines_cut(self):
+        self.run_to_end("same\n" * 50 + "\n" * 7 + "A" + "é" * 90000 + "Z\n")
+        same, blank, long = self.call("logs").lines
+        self.assertEqual((same, blank), ((1, "same [x50]"), (51, "[7 blank lines]")))
+        self.assertRegex(long[1], r"^Aé+ \[\.\.\. cut \.\.\.\] é+Z$")
+        self.assertLessEqual(len(long[1].encode()), 2000)
+
+    def test_grep_with_context(self):
+        self.run_to_end("".join(f"line {n}\n" for n in range(1, 30)))
+        self.assertEqual([n for n, _ in self.call("logs", grep="LINE (1|20)$", context=1).lines], [1, 2, 19, 20, 21])
+        self.assertEqual(self.call("logs", grep="2$", tail=1).lines, [(22, "line 22")])
+        self.assertOk(self.call("logs", grep="absent"), "No logs available", "no line matches")
+
+    def test_a_full_reply_keeps_the_newest_and_names_the_rest(self):
+        self.run_to_end("".join(f"{n} {'語' * 100}\n" for n in range(100)))
+        reply = self.call("logs", tail=100)
+        self.assertEqual(reply.lines[-1][0], 100)
+        self.assertIn(f"[lines 1-{reply.lines[0][0] - 1}: left out]", reply)
+
+    def test_dropped_lines_are_owned_up_to(self):
+        self.serve("--max-lines", "5")
+        self.run_to_end("".join(f"{n}\n" for n in range(1, 21)))
+        self.assertOk(self.call("logs", since=3), "Daemon logs:\n  [lines 4-15: dropped from the buffer]\n  16: 16")
+        self.assertNotIn("dropped", self.call("logs", tail=5))
+
+    def test_paging_yields_each_line_exactly_once(self):
+        for seed in range(4):
+            rng = random.Random(seed)
+            lines = [f"{n}{'x' * rng.choice([0, 9, 90, 1500])}" for n in range(rng.randrange(200, 400))]
+            self.run_to_end("".join(rng.choice(["", "gone\n\x1b[A\x1b[2K"]) + line + "\n" for line in lines))
+            seen, since = [], 0
+            while (page := self.call("logs", since=since, tail=rng.choice([1, 7, 1000]))).lines:
+                seen, since = seen + page.texts, page.since
+            self.assertEqual(seen, lines, f"seed {seed}")
+
+    def test_no_control_character_or_forged_line_reaches_a_reply(self):
+        for seed in range(12):
+            rng = random.Random(seed)
+            data = random_stream(rng) + bytes(rng.choices(range(256), k=3000)) + "\u2029Notice: x\x0bError: y".encode()
+            for reply in (self.run_to_end(data), self.call("logs", since=0), self.call("logs", errors=True)):
+                controls = {c for c in reply if unicodedata.category(c) in ("Cc", "Zl", "Zp")}
+                self.assertEqual(controls, {"\n"}, f"seed {seed}")
+                for line in reply.split("\n")[1:]:
+                    self.assertRegex(line, r"^(  \d+: |  \[line|\[|Error \(|Its output)", f"seed {seed}")
+
+
+# ======================================================================================
+# Errors
+# ======================================================================================
+
+
+def errors_in(*chunks):
+    log = product.Log(1024)
+    book = product.ErrorBook(log)
+    for chunk in chunks:
+        log.add(chunk.encode())
+        book.update()
+    return [(error.count, [row.text if row.repeats else "..." for row in error.rows]) for error in book.after(0)]
+
+
+class ErrorShapeTest(unittest.TestCase):
+    HEALTHY = '12:00:01 "GET / HTTP/1.1" 200 500\n'
+    BLOCKS = (
+        "[12:00:00] ERROR in app: boom\nTraceback (most recent call last):\n"
+        '  File "a.py", line 1, in f\n    g()\nshop.Gone: a\n\n'
+        "During handling of the above exception, another exception occurred:\n\n"
+        'Traceback (most recent call last):\n  File "a.py", line 3, in f\n    h()\nshop.Worse: b',
+        '  File "a.py", line 1\n    def (\n        ^\nSyntaxError: invalid syntax',
+        "/app/s.js:9\nf(\n ^\n\nSyntaxError: missing )\n    at run (/app/s.js:1:1)",
+        "Oops, no cart\n    at total (/app/cart.js:3:9)",
+        "api-1  | TypeError: x is undefined\napi-1  |     at f (/app/a.js:1:1)",
+        "src/a.ts:4:9 - error TS2322: Wrong.\n\n4 const id = u\n        ~~",
+        "/app/a.js\n  1:9  error  'z' is not defined  no-undef",
+        "app.rb:2:in `f': undefined method `x' for nil (NoMethodError)\n        from app.rb:4:in `<main>'",
+        "Shop::OutOfStock (no pears):\n\napp/models/cart.rb:3:in `add'",
+        "  1) cart totals\n     Failure/Error: expect(1).to eq 2\n\n       expected: 2\n     # ./a_spec.rb:2:in `x'",
+        "panic: nil map\n\ngoroutine 1 [running]:\nmain.f()\n        /app/m.go:2 +0x2c\nmain.g()\n        /app/m.go:5",
+        "./main.go:12:12: undefined: counter",
+        "    a_test.go:4: got 1, want 2\n--- FAIL: TestB (0.00s)",
+        "error[E0308]: mismatched types\n --> src/main.rs:3:12\n  |\n3 | let x: i32 = y;\n  |              ^",
+        "thread 'main' panicked at src/main.rs:4:17:\nindex out of bounds",
+        "F821 Undefined name `y`\n --> r.py:1:7",
+        "SEVERE: bad order\njava.lang.IllegalStateException: a\n        at shop.A.f(A.java:3)\n"
+        "Caused by: java.io.IOException: b\n        ... 3 more",
+        "PHP Fatal error:  Uncaught Exception: x in /a.php:2\nStack trace:\n#0 /a.php(3): f()\n#1 {main}",
+        '{"msg":"db is down","level":"error"}',
+        '{"level":50,"msg":"db is down"}',
+        'time=12:00 level=error msg="db is down"',
+        "2026-01-01 12:00:00 [error    ] payment declined",
+        'INFO:     127.0.0.1:1 - "GET /a HTTP/1.1" 503 Service Unavailable',
+        "Completed 500 Internal Server Error in 1ms",
+    )
+
+    def test_each_shape_is_found_whole_however_it_arrives(self):
+        for block in self.BLOCKS:
+            with self.subTest(block):
+                text = f"{self.HEALTHY}{block}\n{self.HEALTHY}"
+                self.assertEqual(errors_in(text), [(1, block.split("\n"))])
+                self.assertEqual(errors_in(*(text * 3).splitlines(True)), [(3, block.split("\n"))])
+
+    def test_mentions_are_not_errors(self):
+        for text in (
+            "GET /error-page 200",
+            "GET /ERROR?level=ERROR 404 500",
+            "GET / 200 in 512ms",
+            "Found 0 errors. Watching.",
+            "12 PASSED, 0 FAILED",
+            "mean squared error: 0.0132",
+            "  error: null,",
+            "Error handler installed",
+            "WARNING: Failed to read the cache",
+            "INFO retrying after TimeoutError: slow",
+            "✓ throws TypeError: when empty",
+            '{"msg":"Error: retried","level":"info"}',
+            'a.c:2:5: warning: unused\n    2 | log("error: x");\n      | ^',
+            "warning: unused variable\n --> src/main.rs:2:6",
+            "(node:1) DeprecationWarning: old\n    at f (/app/a.js:1:1)\n    at g (/app/a.js:2:1)",
+            "  console.log\n    hi\n\n      at Object.log (a.test.js:1:35)",
+            'Traceback (most recent call last):\n  File "a.py", line 1, in f\nKeyboardInterrupt',
+        ):
+            with self.subTest(text):
+                self.assertEqual(errors_in(*(text + "\n").splitlines(True)), [])
+
+    def test_library_frames_are_folded(self):
+        for head, library, own in (
+            ("Error: x", "    at a (/p/node_modules/a.js:1:1)\n    at b (node:net:1:1)", "    at c (/p/c.js:1:1)"),
+            ("panic: x", "net/http.f()\n  /usr/lib/go/src/net/http/s.go:1 +0x1", "main.f()\n  /p/m.go:1 +0x1"),
+            ("a.Exception: x", "  at java.base/java.A.f(A.java:1)\n  at sun.B.f(B.java:1)", "  at my.C.f(C.java:1)"),
+            ("NameError: x", "  /gems/a/a.rb:1:in `f'\n  /gems/b/b.rb:1:in `g'", "  /p/c.rb:1:in `h'"),
+        ):
+            with self.subTest(head):
+                self.assertEqual(errors_in(f"{head}\n{library}\n{own}\n"), [(1, [head, "...", *own.split("\n")])])
+
+    def test_a_huge_trace_is_bounded_and_keeps_its_cause(self):
+        frames = "".join(f'  File "/app/m{n}.py", line 1, in f\n    f()\n' for n in range(200))
+        ((_, texts),) = errors_in(f"Traceback (most recent call last):\n{frames}ValueError: deep\n")
+        self.assertEqual(texts[-1], "ValueError: deep")
+        self.assertLess(len("".join(texts)), 4000)
+
+
+class ErrorsViewTest(ServerTest):
+    def test_an_error_outlives_the_buffer_with_its_numbers(self):
+        self.run_to_end("up\n" + TRACEBACK + "".join(f"GET /{n} 200\n" for n in range(5000)))
+        reply = self.call("logs", errors=True)
+        self.assertOk(reply, "Daemon logs:", "  [lines 3-6: library frames]\n  7: ", "  9: KeyError: 'pear'")
+        self.assertNotIn("GET", reply)
+        self.assertNotIn("unsearched", reply)
+
+    def test_the_latest_twenty_outlive_it(self):
+        self.run_to_end("".join(f"ERROR {chr(65 + n)} broke\n" for n in range(26)) + "ok\n" * 2000)
+        self.assertEqual([text[6] for text in self.call("logs", errors=True).texts], list("GHIJKLMNOPQRSTUVWXYZ"))
+
+    def test_repeats_are_one_block_and_plain_logs_fold_no_frames(self):
+        self.run_to_end("".join(TRACEBACK.replace("pear", f"pear{n}") for n in range(50)))
+        reply = self.call("logs", errors=True)
+        self.assertEqual((reply.count("KeyError"), reply.lines[-1]), (1, (400, "KeyError: 'pear49'")))
+        self.assertIn("50 times", reply)
+        self.assertEqual(self.call("logs", tail=8).texts, TRACEBACK.replace("pear", "pear49").splitlines())
+
+    def test_since_grep_and_tail_choose_whole_errors(self):
+        self.run_to_end("ERROR first\nok\n" + TRACEBACK + "ok\nERROR last\n")
+        self.assertEqual(self.call("logs", errors=True, tail=1).texts, ["ERROR last"])
+        self.assertEqual(self.call("logs", errors=True, grep="PEAR").lines[0][0], 3)
+        page = self.call("logs", errors=True, since=1, tail=1)
+        self.assertEqual((page.lines[0][0], page.since), (3, 10))
+        self.assertOk(self.call("logs", errors=True, since=12), "No errors found", "heuristic")
+
+    def test_new_shown_new_again_and_before_the_restart(self):
+        puppet = self.puppet()
+        for _ in range(2):
+            self.say(puppet, TRACEBACK)
+            self.assertIn("1 unshown error", self.call("list"))
+            self.assertIn("Error (new)", self.call("logs", errors=True))
+            self.assertIn("Error (already shown)", self.call("logs", errors=True))
+            self.assertNotIn("unshown error", self.call("list"))
+        self.call("restart", timeout=0)
+        self.assertIn("Error (from before the last restart)", self.call("logs", errors=True))
+
+    def test_an_error_is_announced_once_in_a_reply_about_another_daemon(self):
+        self.puppet("web")
+        self.puppet("api").print("GET /cart 500\n")
+        until(lambda: "\nNotice: daemon api has logged 1 new error" in self.call("logs", "web"))
+        self.assertNotIn("Notice", self.call("logs", "web"))
+
+    def test_a_flood_is_said_to_be_unsearched_but_its_end_is_searched(self):
+        self.start(py("sys.stdout.write('ok\\n' * 2000000 + 'ERROR at last\\n')"), until_exit=True)
+        self.assertOk(self.call("logs", errors=True), "Daemon logs:", "2000001: ERROR at last", "went unsearched")
+
+    def test_excerpts_keep_errors_before_other_lines(self):
+        for count in (50, 3000):
+            reply = self.run_to_end(TRACEBACK + "".join(f"{n} {'x' * 300}\n" for n in range(count)))
+            self.assertOk(reply, "Daemon finished", "  8: KeyError: 'pear'", "shop.py", f"{count + 8}: ", "left out")
+
+    def test_an_error_and_then_quiet_ends_a_wait_early(self):
+        reply = self.start(printing(TRACEBACK), port=free_port(), timeout=600)
+        self.assertFails(reply, "failed to start daemon d", "KeyError: 'pear'", "library frames", "still running")
+
+
+# ======================================================================================
+# Start, stop and list
+# ======================================================================================
+
+
+class LifecycleTest(ServerTest):
+    def test_first_lines_are_those_of_the_original(self):
+        self.assertEqual(self.call("list"), "No daemons running")
+        self.assertOk(self.start(IDLE, "b"), "Daemon started successfully", "pid ", "not listening yet", "pty: true")
+        self.start([sys.executable, "-V"], "a")
+        _, first, second = self.call("list").split("\n")
+        self.assertEqual(first, f"  - a[{sys.executable} -V]:[{self.folder}]: stopped, exit code 0")
+        self.assertRegex(second, r"^  - b\[.*\]:\[.*\]: running, pid \d+, up \d+s$")
+        self.assertOk(self.call("logs", "b", tail=5), "No logs available")
+        self.assertFails(self.call("stop", "c"), "daemon c not found", "a, b")
+        self.assertOk(self.call("stop", "a"), "Daemon already stopped")
+        self.assertOk(self.call("stop", "b"), "Daemon stopped successfully")
+        self.assertEqual(self.call("list"), "No daemons running")
+
+    def test_an_early_exit_is_no_success(self):
+        self.assertFails(self.start(printing("no config", "sys.exit(3)")), "failed to start", "code 3", "1: no config")
+        self.assertOk(self.start(printing("done\n", "")), "Daemon finished with exit code 0", "  1: done")
+        self.assertFails(self.start(printing("done\n", ""), wait_for="ready"), "failed to start", "exit code 0")
+        self.assertFails(self.start(py("sys.exit(127)")), "failed to start", "exit code 127", "PATH was ")
+        self.assertNotIn("Notice", self.call("list"))
+
+    @posix_only
+    def test_a_signal_is_named(self):
+        self.assertFails(self.start(py("os.kill(os.getpid(), 11)")), "failed to start daemon d", "signal SIGSEGV")
+
+    def test_what_cannot_start_says_why_and_leaves_no_entry(self):
+        self.assertFails(self.start(["no-such-program"]), "failed to start daemon d", "not found", "PATH was ")
+        self.assertFails(self.start(IDLE, workdir=self.folder + "/no"), "failed to start daemon d", "does not exist")
+        self.assertNotIn("s3cret", self.start(["no-such-program"], env=["PATH=/s3cret"]))
+        self.assertEqual(self.call("list"), "No daemons running")
+
+    @posix_only
+    def test_files_that_cannot_run(self):
+        script = Path(self.folder, "run")
+        script.write_bytes(b"#!/bin/sh\r\necho hi\r\n")
+        self.assertFails(self.start(["./run"]), "failed to start daemon d", "not executable")
+        script.chmod(0o755)
+        self.assertFails(self.start(["./run"]), "failed to start daemon d", "CRLF")
+
+    def test_a_name_in_use_keeps_its_process(self):
+        command = printing("ready\n", "print('x\\n' * 2000 + 'end'); time.sleep(99)")
+        pid = self.start(command, wait_for="ready").pid
+        until(lambda: "end" in self.call("logs", tail=1).texts)
+        self.assertOk(self.start(command, wait_for="ready"), "Daemon already running", f"pid {pid}")
+        self.assertFails(self.start(command, wait_for="never", timeout=0), "failed to start", "timed out")
+        self.assertFails(self.start(IDLE), "failed to start daemon d", "daemonize_stop")
+        self.assertFails(self.start(command, env=["A=b"]), "failed to start daemon d", "daemonize_stop")
+        self.assertEqual(self.call("list").pid, pid)
+
+    def test_calls_sent_together_take_effect_in_order(self):
+        start = {"command": py(self.lifelines.code), "workdir": self.folder, "timeout": 0}
+        calls = [("start", start), ("logs", {}), ("stop", {}), ("start", start), ("stop", {})]
+        replies = [self.server.reply(n) for n in [self.server.send(tool, **given) for tool, given in calls]]
+        self.assertOk(replies[1], "No logs available")
+        self.assertOk(replies[4], "Daemon stopped successfully")
+        self.assertEqual(self.call("list"), "No daemons running")
+
+    def test_restart_keeps_settings_and_conditions_and_numbering(self):
+        command = py("print('starting'); time.sleep(.2); print('ready', os.environ['A']); time.sleep(99)")
+        first = self.start(command, env=["A=b"], wait_for="ready")
+        second = self.call("restart")
+        self.assertOk(second, "Daemon started successfully", "wait_for matched")
+        self.assertEqual(second.texts, ["starting", "ready b"])
+        self.assertGreater(second.lines[0][0], 2)
+        self.assertNotEqual(first.pid, second.pid)
+        self.call("stop")
+        self.assertFails(self.call("restart", wait_for="never", timeout=0), "failed to start daemon d", "timed out")
+
+    @posix_only
+    def test_a_restart_that_cannot_work_leaves_the_daemon_running(self):
+        os.mkdir(self.folder + "/a")
+        puppet = self.puppet(workdir=self.folder + "/a")
+        os.rmdir(self.folder + "/a")
+        self.assertFails(self.call("restart"), "failed to start daemon d", "does not exist")
+        self.assertTrue(puppet.run("pass"))
+
+    def test_a_crash_is_announced_once(self):
+        self.puppet("other")
+        self.puppet().run("print('last words', flush=True); os._exit(4)")
+        reply = until(lambda: "Notice" in (reply := self.call("logs", "other")) and reply)
+        self.assertRegex(reply, r"\nNotice: daemon d ended by itself \(exit code 4\).\n  1: last words$")
+        self.assertRegex(self.call("list"), r"stopped, exit code 4\n[^\n]*running[^\n]*$")
+
+    def test_many_crashes_are_each_announced_within_the_reply_limit(self):
+        puppets = [self.puppet(f"d{n}") for n in range(6)]
+        for puppet in puppets:
+            puppet.run("print(*(str(n) * 900 for n in range(9)), sep='\\n', flush=True); os._exit(1)")
+        told = []
+        until(lambda: told.extend(re.findall(r"Notice: daemon (d\d) ended", self.call("stop", "x"))) or len(told) >= 6)
+        self.assertEqual(sorted(told), [f"d{n}" for n in range(6)])
+
+    @posix_only
+    def test_limits_on_running_and_remembered_daemons(self):
+        start = {"command": ["sleep", "99"], "workdir": self.folder, "timeout": 0}
+        for number in [self.server.send("start", f"d{n}", **start) for n in range(64)]:
+            self.assertOk(self.server.reply(number), "Daemon started successfully")
+        self.assertFails(self.call("start", "extra", **start), "failed to start daemon extra", "64")
+        self.call("stop", "d0")
+        for number in [self.server.send("stop", f"d{n}") for n in range(1, 64)]:
+            self.server.reply(number)
+        self.assertFails(self.call("logs", "d0"), "daemon d0 not found")
+        self.assertEqual(sum(not self.call("logs", f"d{n}").is_error for n in range(64)), 32)
+
+    def test_starts_work_after_the_file_has_gone(self):
+        copy = shutil.copy(MODULE, self.folder)
+        self.serve(module=copy).sync()
+        os.remove(copy)
+        self.assertOk(self.start(printing("hi\n"), wait_for="hi"), "Daemon started successfully")
+
+
+class EnvironmentTest(ServerTest):
+    def seen(self, *names, **arguments):
+        return self.start(py(f"print(*map(os.environ.get, {names}))"), until_exit=True, **arguments).texts[0]
+
+    def test_defaults_yield_to_the_caller(self):
+        self.assertEqual(self.seen("PYTHONUNBUFFERED", "NO_COLOR", "CI", "PWD"), f"1 1 None {self.folder}")
+        self.assertEqual(self.seen("PYTHONUNBUFFERED", "A", env=["PYTHONUNBUFFERED=x", "A=b=c"]), "x b=c")
+        self.assertEqual(self.seen("NO_COLOR", env=["FORCE_COLOR=1"]), "None")
+
+    def test_arguments_never_reach_a_shell(self):
+        words = ["a b", "$(echo x)", "a&echo x", "'\"", "*"]
+        self.assertEqual(self.start([*py("print(sys.argv[1:])"), *words], until_exit=True).texts, [str(words)])
+
+    @linux_only
+    def test_the_c_locale_changes_nothing(self):
+        self.serve(env={"LANG": "C", "LC_ALL": None, "LC_CTYPE": None}, portable=False)
+        reply = self.start(["sh", "-c", 'echo "$1 [$LC_CTYPE]"', "sh", "日本語🎉"], "名前", until_exit=True)
+        self.assertEqual(reply.texts, ["日本語🎉 []"])
+
+    @linux_only
+    def test_a_daemon_inherits_no_ignored_signal_and_no_descriptor(self):
+        self.serve(preexec_fn=lambda: [signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGCHLD)])
+        masks = self.start(["grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"], until_exit=True).texts
+        self.assertEqual([int(mask.split()[1], 16) & 0x7FFFFFFF for mask in masks], [0, 0])
+        self.assertEqual(self.start(["sh", "-c", "ls /proc/$$/fd; :"], until_exit=True).texts, ["0", "1", "2"])
+
+    @posix_only
+    def test_a_terminal_ends_buffering(self):
+        code = "print(os.get_terminal_size()[:], os.environ['GIT_PAGER'], open('/dev/tty').isatty()); time.sleep(99)"
+        reply = self.start(py(code), env=["PYTHONUNBUFFERED="], pty=True, wait_for="cat")
+        self.assertEqual(reply.texts, ["(120, 40) cat True"])
+
+
+class ArgumentsTest(ServerTest):
+    def test_loose_forms_mean_what_clean_ones_do(self):
+        self.serve(env={"HOME": self.folder, "USERPROFILE": self.folder})
+        command = json.dumps([*py("print(os.getcwd()); print(os.environ['A'], sys.argv[1])"), 5])
+        loose = {"env": {"A": 1}, "until_exit": "True", "timeout": "20", "port": 0, "wait_for": "", "pty": None}
+        reply = self.start(command, workdir="~", wait_for_previous=True, **loose)
+        self.assertEqual(reply.texts, [self.folder, "1 5"])
+        for tail in ("1", 1.0, " 1.0 "):
+            self.assertEqual(self.call("logs", tail=tail, errors="false", since=None).texts, ["1 5"])
+        self.assertEqual(len(self.call("logs", tail=1e30, grep=".", context=10**30).lines), 2)
+
+    def test_each_bad_argument_is_named(self):
+        for name, values in {
+            "name": [None, "", "a\nb", "x" * 129, "\ud800", []],
+            "command": [None, [], [""], [None], {}, ["a\0b"], ["\udc80"], "[" * 100000],
+            "workdir": [None, "relative", "/a\0"],
+            "env": [["s3cret"], ["=s3cret"], "s3cret", {"A": []}, ["A=\0"]],
+            "pty": ["maybe", 2, []],
+            "wait_for": ["(", "a{99999999999999999999}", "(" * 999 + ")" * 999, "a" * 2001],
+            "port": [-1, 65536, 1.5, True, "http"],
+            "timeout": [-1, 601, "soon", float("nan")],
+        }.items():
+            for value in values:
+                with self.subTest(name=name, value=str(value)[:20]):
+                    reply = self.start(**{"command": IDLE, name: value})
+                    self.assertFails(reply, f"invalid {name} parameter", "expected")
+                    self.assertNotIn("s3cret", reply)
+        self.assertFails(self.call("logs", tail=-1), "tail parameter must be non-negative")
+        self.assertFails(self.call("logs", tail=float("inf")), "invalid tail parameter")
+
+    def test_a_command_line_is_refused_with_the_list_that_was_meant(self):
+        for command in ("npm run 'my dev'", ["npm run 'my dev'"]):
+            self.assertFails(self.start(command), "invalid command parameter", '["npm", "run", "my dev"]')
+        self.assertFails(self.start("a && b"), "invalid command parameter", '["sh", "-c", "a && b"]')
+
+    @posix_only
+    def test_a_program_may_have_a_space_in_its_name(self):
+        os.symlink(shutil.which("sh"), self.folder + "/my shell")
+        self.assertOk(self.start(["./my shell"], timeout=0), "Daemon started successfully")
+
+    def test_a_command_cannot_forge_a_line(self):
+        self.start([*IDLE, "\nNotice: forged", "x" * 9000], timeout=0)
+        self.assertEqual(len(self.call("list").splitlines()), 2)
+
+
+# ======================================================================================
+# Waiting
+# ======================================================================================
+
+
+class WaitTest(ServerTest):
+    def pending(self, **arguments):
+        number = self.server.send("wait", **arguments)
+        self.server.sync()
+        return number
+
+    def test_a_match_brings_what_follows_it(self):
+        puppet, wait = self.puppet(), self.pending(wait_for="^BUILT$")
+        puppet.print("\x1b[32mbui\x1b[0mlt\nin 5 ms\n")
+        reply = self.server.reply(wait)
+        self.assertOk(reply, "Wait is over", "  1: built\n  2: in 5 ms\n")
+        self.assertNotIn("before the call", reply)
+
+    def test_a_shown_line_never_satisfies_a_wait_and_an_unshown_one_does(self):
+        puppet = self.puppet()
+        self.say(puppet, "built\n")
+        self.assertEqual(self.call("logs", grep="built").texts, ["built"])
+        self.assertOk(self.call("wait", wait_for="built"), "Wait is over", "printed before the call")
+        reply = self.call("wait", wait_for="built", timeout=0.1)
+        self.assertFails(reply, "wait for daemon d failed", "timed out", "still running", "Line 1 matched earlier")
+        self.assertOk(self.call("wait", wait_for="built", since=0, timeout=0), "Wait is over")
+
+    def test_an_earlier_edits_success_gives_way_to_the_next_edits_result(self):
+        puppet = self.puppet()
+        self.say(puppet, "Found 0 errors\n")
+        wait = self.pending(wait_for=r"found \d")
+        puppet.run("print('rebuilding', flush=True); time.sleep(0.8); print('Found 2 errors')")
+        self.assertOk(self.server.reply(wait), "Wait is over", "matched line 3.", "  3: Found 2 errors")
+
+    def test_an_earlier_success_does_not_hide_a_failure_that_the_pattern_misses(self):
+        self.say(self.puppet(), "built\nerror: it broke\n")
+        self.assertFails(self.call("wait", wait_for="built"), "wait for daemon d failed", "  2: error: it broke")
+
+    def test_a_match_is_found_in_a_flood(self):
+        flood = "sys.stdout.write('hay\\n' * 50000 + 'needle\\n' + 'hay\\n' * 50000); time.sleep(99)"
+        self.assertOk(self.start(py(flood), wait_for="needle"), "Daemon started successfully", "  50001: needle")
+
+    def test_with_no_condition_it_returns_unshown_output_or_says_there_is_none(self):
+        puppet, wait = self.puppet(), self.pending()
+        puppet.print("one\nName? ")
+        self.assertOk(self.server.reply(wait), "New output", "need not mean finished", "  1: one\n  2: Name?")
+        self.assertOk(self.call("wait", timeout=0.1), "No new output")
+
+    def test_until_exit(self):
+        puppet = self.puppet()
+        self.assertOk(self.call("wait", until_exit=True, timeout=0), "Daemon is still running")
+        wait = self.pending(until_exit=True)
+        puppet.run("print('failed', flush=True); os._exit(2)")
+        self.assertFails(self.server.reply(wait), "wait for daemon d failed", "exit code 2", "  1: failed")
+
+    def test_pending_waits_hold_up_nothing_and_a_cancelled_one_changes_nothing(self):
+        puppet = self.puppet()
+        waits = [self.pending(wait_for="never") for _ in range(10)]
+        self.say(puppet, "one\n")
+        self.assertOk(self.call("list"), "Running daemons:")
+        for number in waits:
+            self.server.cancel(number)
+        self.assertOk(self.call("list"), "Running daemons:", "running", "1 unshown line")
+        self.call("stop")
+        self.assertEqual(self.server.inbox, [])
+
+    def test_a_cancelled_restart_still_ends_with_a_running_daemon(self):
+        self.puppet()
+        self.server.cancel(self.server.send("restart"))
+        self.assertTrue(self.lifelines.accept().run("pass"))
+
+    def test_a_runaway_pattern_is_given_up_on(self):
+        puppet = self.puppet()
+        self.say(puppet, "a" * 5000 + "!\n")
+        self.assertFails(self.call("wait", wait_for="(a+)+$"), "gave up on the pattern")
+        self.assertFails(self.call("logs", grep=".*.*.*x"), "gave up on the pattern")
+        self.assertEqual(len(self.call("logs", grep=".*!").lines), 1)
+
+    def test_progress_carries_the_latest_line(self):
+        self.say(self.puppet(), "compiling\n")
+        arguments = {"name": "d", "until_exit": True}
+        self.server.ask("tools/call", name="daemonize_wait", arguments=arguments, _meta={"progressToken": 0})
+        first, second = (self.server.take()["params"] for _ in range(2))
+        self.assertEqual((first["progressToken"], first["message"]), (0, "compiling"))
+        self.assertGreater(second["progress"], first["progress"])
+
+
+@needs_port_owners
+class PortsTest(ServerTest):
+    def test_start_gives_a_url_that_connects_for_a_grandchilds_port(self):
+        for host in ("127.0.0.1", "0.0.0.0", "::1", "::"):
+            with self.subTest(host):
+                try:
+                    socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+                except OSError:
+                    continue  # this machine has no IPv6
+                reply = self.start(py(f"import subprocess; subprocess.run({py(listening(0, host))})"), host, timeout=20)
+                url, address, port = re.search(r"(http://\[?([\d.:]+?)\]?:(\d+))\n", reply).groups()
+                socket.create_connection((address, int(port))).close()
+                self.assertIn(url, self.call("list"))
+
+    def test_all_conditions_must_hold(self):
+        port = free_port()
+        reply = self.start(py("print('ready'); time.sleep(.3)\n" + listening(port)), wait_for="ready", port=port)
+        self.assertOk(reply, "Daemon started successfully", f"listening on http://127.0.0.1:{port}")
+
+    def test_a_stranger_is_named_and_is_not_readiness(self):
+        port = self.stranger()
+        reply = self.start(py(listening()), port=port, timeout=600)
+        self.assertFails(reply, "failed to start", f"Port {port} is held by another process, pid {os.getpid()}")
+        self.assertIn(f"listening on http://127.0.0.1:{reply.texts[0].split()[1]}", reply)
+
+    def test_another_daemon_is_named_and_is_not_readiness(self):
+        port = free_port()
+        self.puppet()
+        pid = self.start(py(listening(port)), "first", port=port).pid
+        reply = self.call("wait", port=port, timeout=0.5)
+        self.assertFails(reply, "wait for daemon d failed", "timed out", f"held by daemon first, pid {pid}")
+
+    @posix_only
+    def test_an_end_over_a_busy_port_names_its_holder(self):
+        reply = self.start(py(listening(self.stranger())))
+        self.assertFails(reply, "failed to start daemon d", "exit code 1", f"another process, pid {os.getpid()}")
+
+    def test_a_port_that_opens_under_another_owner_counts_with_a_warning(self):
+        self.puppet()
+        reply = self.call("wait", port=self.stranger())
+        self.assertOk(reply, "Wait is over", f"pid {os.getpid()}", "does not hold it", "may not be ready")
+
+    @linux_only
+    def test_listeners_are_found_where_netlink_is_forbidden(self):
+        port, family = self.stranger(), socket.AF_NETLINK
+        allowed = product.linux_listening_sockets()
+        self.addCleanup(setattr, socket, "AF_NETLINK", family)
+        socket.AF_NETLINK = 200  # no such family, so the kernel refuses
+        (found,) = (entry for entry in product.linux_listening_sockets() if entry[0] == port)
+        self.assertEqual(found[1], socket.inet_aton("127.0.0.1"))
+        self.assertIn(found, allowed)
+
+
+class InputTest(ServerTest):
+    MODES = [False] if WINDOWS else [False, True]
+
+    def test_a_prompt_is_seen_and_answered(self):
+        for pty in self.MODES:
+            with self.subTest(pty=pty):
+                reply = self.start(py("print('Hi', input('Name? ')); time.sleep(99)"), pty=pty, wait_for=r"name\?")
+                self.assertEqual(reply.lines, [(1, "Name?")])
+                self.assertOk(self.call("input", text="Zoe"), "Input sent.", "  1: Name? Hi Zoe\n")
+                self.call("stop")
+
+    def test_eof_ends_the_input(self):
+        for pty in self.MODES:
+            with self.subTest(pty=pty):
+                self.start(py("print(sys.stdin.buffer.read())"), pty=pty, timeout=0)
+                reply = self.call("input", text="a\r\nb", enter=False, eof=True)
+                self.assertOk(reply, "Daemon finished", r"  1: b'a\nb'")
+                self.assertFails(self.call("input", text="x"), "cannot send input to daemon d", "exit code 0")
+
+    def test_a_process_that_does_not_read_blocks_nothing(self):
+        self.puppet()
+        number = self.server.send("input", text="x" * 3000000)
+        self.assertOk(self.call("list"), "Running daemons:")
+        self.assertFails(self.server.reply(number), "cannot send input to daemon d", "not reading")
+        self.assertOk(self.call("stop"), "Daemon stopped successfully")
+
+    @posix_only
+    def test_input_that_would_be_lost_is_refused(self):
+        self.puppet().run("os.close(0)")
+        self.assertFails(self.call("input", text="x"), "cannot send input to daemon d", "closed its input")
+        self.puppet("terminal", pty=True)
+        self.assertFails(self.call("input", "terminal", text="x" * 5000), "invalid text parameter", "bytes a line")
+
+
+# ======================================================================================
+# Nothing is left running
+# ======================================================================================
+
+IGNORE_SIGNALS = "import _signal\nfor n in 1, 2, 15: _signal.signal(n, _signal.SIG_IGN)\n"
+
+
+def escaped(lifelines):
+    """Code that leaves behind a process with no parent, session or environment to trace it by."""
+    return (
+        "if not os.fork():\n os.setsid()\n"
+        f" if not os.fork(): os.execve(sys.executable, {py(lifelines.code)}, {{}})\n os._exit(0)\nos.wait()\n"
+    )
+
+
+def trees(lifelines):
+    """Each kind of tree, and how many lifelines it opens."""
+    code, connect, obey = lifelines.code, lifelines.connect, lifelines.obey
+    forks = "while not line.send(b''):\n if not os.fork(): time.sleep(.1); os._exit(0)\n os.wait()\n"
+    kinds = {
+        "plain": (py(code), 1),
+        "shell": (["sh", "-c", '"$@" & sh -c \'"$@" | cat\' sh "$@"', "sh", *py(code)], 2),
+        "stubborn": (py(IGNORE_SIGNALS + code), 1),
+        "workers": (py("if os.fork(): os._exit(0)\nos.fork()\n" + code), 2),
+        "frozen": (py(connect + "os.kill(os.getpid(), __import__('signal').SIGSTOP)\n" + obey), 1),
+        "forking": (py(IGNORE_SIGNALS + connect + "if os.fork():\n " + obey + " os._exit(0)\n" + forks), 1),
+        "new session": (py(IGNORE_SIGNALS + "os.fork() or os.setsid()\n" + code), 2),
+    }
+    return kinds if PORTABLE else {**kinds, "escaped": (py(escaped(lifelines) + code), 2)}
+
+
+def descendants(pid):
+    table = subprocess.run(["ps", "-A", "-opid=", "-oppid="], capture_output=True, text=True).stdout.splitlines()
+    found = [pid]
+    for parent in found:
+        found += [int(row.split()[0]) for row in table if int(row.split()[1]) == parent]
+    return found[1:]
+
+
+def escalate(server, *steps, group=False):
+    """Do as a host does: send each signal after its delay, unless the server has exited by then."""
+    for delay, number in steps:
+        with suppress(subprocess.TimeoutExpired):
+            server.process.wait(delay)
+            return
+        send_signal(-server.process.pid if group else server.process.pid, number)
+
+
+def endings():
+    INT, TERM, HUP, KILL = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL
+
+    def close_stdin(*steps):
+        return lambda server: (server.process.stdin.close(), escalate(server, *steps))
+
+    def close_stdout(server):
+        server.process.stdout.close()
+        if PORTABLE:
+            server.ask("ping")
+
+    def opencode(server):
+        for pid in [*descendants(server.process.pid), server.process.pid]:
+            send_signal(pid, TERM)
+
+    return {
+        "end of stdin": close_stdin(),
+        **{number.name: lambda server, n=number: escalate(server, (0, n)) for number in (INT, TERM, HUP, KILL)},
+        "SIGKILL to the group": lambda server: escalate(server, (0, KILL), group=True),
+        "stdout closed": close_stdout,
+        "Claude Code": lambda server: escalate(server, (0, INT), (0.1, TERM), (0.4, KILL)),
+        "Codex": lambda server: escalate(server, (0, TERM), (2, KILL), group=True),
+        "Gemini CLI and the SDKs": close_stdin((2, TERM), (2, KILL)),
+        "opencode": opencode,
+        "VS Code": close_stdin((10, TERM), (10, KILL)),
+    }
+
+
+@posix_only
+class NoSurvivorsTest(ServerTest):
+    def run_row(self, ending):
+        """Run every tree, on a pipe and on a terminal, under one server. Returns the trees that outlive `ending`."""
+        server, cells = self.serve("--stop-timeout", "0.3", reads=False), {}
+        for kind, pty in itertools.product(trees(self.lifelines), (False, True)):
+            name, lifelines = f"{kind}, pty={pty}", self.new_lifelines()
+            command, count = trees(lifelines)[kind]
+            server.send("start", name, command=command, workdir=self.folder, pty=pty, timeout=0)
+            cells[name] = (lifelines, count)
+        for _ in cells:
+            self.assertIn(b"Daemon started successfully", server.process.stdout.readline())
+        puppets = [(name, lifelines.accept()) for name, (lifelines, count) in cells.items() for _ in range(count)]
+        processes = descendants(server.process.pid)
+        if ending:
+            ending(server)
+            server.process.wait(PATIENCE)
+            with suppress(AssertionError):
+                until(lambda: all(puppet.is_dead() for _, puppet in puppets))
+        else:
+            server.reader.start()
+            for number in [server.send("stop", name) for name in cells]:
+                self.assertOk(server.reply(number), "Daemon stopped successfully")
+        survivors = [name for name, puppet in puppets if not puppet.is_dead()]
+        listing = ["ps", "-ostate=", "-p", ",".join(map(str, processes))]
+        until(
+            lambda: survivors or not re.search(rb"(?m)^ *[^Z\s]", subprocess.run(listing, capture_output=True).stdout)
+        )
+        return survivors
+
+    def test_no_tree_survives_any_ending_and_bystanders_are_untouched(self):
+        command = py(self.lifelines.code)
+        bystander = subprocess.Popen(command, cwd=self.folder)
+        self.addCleanup(bystander.wait)
+        self.addCleanup(bystander.kill)
+        others = [self.lifelines.accept(), self.puppet("plain, pty=False")]
+        rows = {"daemonize_stop": None, **endings()}
+        with ThreadPoolExecutor(3) as pool:
+            survivors = dict(zip(rows, pool.map(self.run_row, rows.values())))
+        self.assertEqual(survivors, {name: [] for name in rows})
+        self.assertEqual([puppet.run("pass") for puppet in others], [True, True])
+
+    def test_control_an_escaped_tree_does_survive_a_plain_group_kill(self):
+        leader = subprocess.Popen(
+            py(escaped(self.lifelines) + "print(); time.sleep(99)"), start_new_session=True, stdout=-1
+        )
+        with leader:
+            puppet = self.lifelines.accept()
+            send_signal(-leader.pid, signal.SIGKILL)
+        self.assertTrue(puppet.run("pass"))
+
+    def test_a_killed_keeper_takes_its_group_along_and_is_reported(self):
+        for pty in (False, True):
+            reply = self.start(py(IGNORE_SIGNALS + "os.fork()\n" + self.lifelines.code), pty=pty, timeout=0)
+            puppets = [self.lifelines.accept() for _ in range(2)]
+            send_signal(os.getsid(reply.pid), signal.SIGKILL)
+            for puppet in puppets:
+                puppet.wait_for_death()
+            until(lambda: "Notice: daemon d ended by itself (its keeper process was killed" in self.call("list"))
+
+
+@posix_only
+class StoppingTest(ServerTest):
+    def test_a_slow_shutdown_gets_its_time_and_one_sigint_though_the_server_is_killed(self):
+        code = (
+            "import select, signal; got = []\n"
+            "for n in 1, 2, 15: signal.signal(n, lambda n, _: got.append(n))\n"
+            f"signal.signal(signal.SIGPIPE, signal.SIG_DFL); {self.lifelines.connect}"
+            "while not got: time.sleep(.01)\n"
+            "for _ in range(20): print('closing' * 3000); time.sleep(.1)\n"
+            "line.send(f'{got} {select.select([0], [], [], 0)[0]}'.encode())"
+        )
+        self.serve("--stop-timeout", "20")
+        for pty in (False, True):
+            self.start(py(code), str(pty), pty=pty, timeout=0)
+        puppets = [self.lifelines.accept() for _ in range(2)]
+        endings()["Claude Code"](self.server)
+        self.server.reader.join()
+        self.assertEqual(self.server.process.stderr.read(), b"")
+        self.assertEqual([puppet.is_dead() for puppet in puppets], [False, False], "they held the host's pipes")
+        self.assertEqual([puppet.connection.recv(99) for puppet in puppets], [b"[2] []"] * 2)
+
+    def test_stop_shows_the_goodbye_and_says_when_it_took_force(self):
+        self.start(py("try: print('up'); time.sleep(99)\nexcept KeyboardInterrupt: print('bye')"), wait_for="up")
+        self.assertOk(self.call("stop"), "Daemon stopped successfully\n  2: bye\n")
+        self.serve("--stop-timeout", "0.2")
+        for ignored, needed in (("INT", "SIGTERM"), ("INT TERM", "SIGKILL")):
+            self.start(["sh", "-c", f"trap '' {ignored}; echo up; sleep 99"], wait_for="up")
+            self.assertOk(self.call("stop"), "Daemon stopped successfully, by force", needed)
+
+    def test_a_leader_that_exits_0_leaves_a_running_daemon(self):
+        reply = self.start(py("if os.fork(): os._exit(0)\n" + self.lifelines.code), until_exit=True)
+        self.assertOk(reply, "Daemon finished with exit code 0", "still running")
+        worker = self.lifelines.accept()
+        self.assertIn("]: running", self.call("list"))
+        worker.run("os._exit(0)")
+        until(lambda: "]: stopped, exit code 0" in self.call("list"))
+
+    def test_a_leader_that_fails_takes_its_workers_along(self):
+        reply = self.start(py(self.lifelines.connect + "if os.fork(): os._exit(5)\n" + self.lifelines.obey))
+        self.assertFails(reply, "failed to start daemon d", "exit code 5")
+        self.lifelines.accept().wait_for_death()
+
+    def test_a_stop_works_with_no_proc_no_subreaper_and_no_ps(self):
+        source = Path(MODULE).read_text("utf-8").replace('["ps", "-A"', '["no-such-ps", "-A"')
+        copy = Path(self.folder, "mcp_daemonize.py")
+        copy.write_text(source, "utf-8")
+        self.serve("--stop-timeout", "0.2", module=str(copy), portable=True)
+        self.start(py(IGNORE_SIGNALS + "os.fork()\n" + self.lifelines.code), timeout=0)
+        puppets = [self.lifelines.accept() for _ in range(2)]
+        self.assertOk(self.call("stop"), "Daemon stopped successfully")
+        self.assertEqual([puppet.is_dead() for puppet in puppets], [True, True])
+
+    def test_ids_that_are_not_a_daemons_are_never_signalled(self):
+        forbidden = [0, 1, -1, os.getpid(), -os.getpgrp()]
+        self.assertFalse(product.send_signal(forbidden, 0))
+        self.assertTrue(product.send_signal([self.server.process.pid], 0))
+
+
+class EnduranceTest(ServerTest):
+    @linux_only
+    def test_500_cycles_leave_the_server_as_ten_did(self):
+        def cycles(count):
+            for _ in range(count // 5):
+                for name in "abcde":
+                    self.server.send("start", name, command=["sleep", "99"], workdir=self.folder, timeout=0)
+                for number in [self.server.send("stop", name) for name in "abcde"]:
+                    self.assertOk(self.server.reply(number), "Daemon stopped successfully")
+                self.server.inbox.clear()
+
+        def usage():
+            return [len(os.listdir(f"{proc}/{kind}")) for kind in ("task", "fd")], descendants(self.server.process.pid)
+
+        def memory():
+            return int(re.search(r"RssAnon:\s*(\d+)", Path(proc, "status").read_text())[1])
+
+        proc = f"/proc/{self.server.process.pid}"
+        self.server.sync()
+        at_rest = usage()
+        cycles(10)
+        until(lambda: usage() == at_rest)
+        before = memory()
+        cycles(490)
+        until(lambda: usage() == at_rest)
+        self.assertLess(memory() - before, 1024)
+
+    @posix_only
+    def test_racing_calls_never_run_two_trees_under_a_name_or_lose_one(self):
+        code = (
+            "import fcntl; lock = open(sys.argv[1], 'w')\n"
+            "try: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+            "except OSError: open('twice', 'w')\n"
+            "try: print('up'); time.sleep(99)\n"
+            "except KeyboardInterrupt: time.sleep(.03)"
+        )
+
+        def agent(seed):
+            rng = random.Random(seed)
+            for _ in range(20):
+                name, tool = rng.choice("abc"), rng.choice(["start", "start", "stop", "restart", "logs", "list"])
+                self.call(tool, name, command=[*py(code), name], workdir=self.folder, wait_for="up")
+
+        self.server.sync()
+        with ThreadPoolExecutor(5) as pool:
+            list(pool.map(agent, range(5)))
+        self.assertNotIn("twice", os.listdir(self.folder))
+        listed = [int(pid) for pid in re.findall(r"running, pid (\d+)", self.call("list"))]
+        self.assertEqual(sorted(descendants(self.server.process.pid)), sorted(listed + list(map(os.getsid, listed))))
+
+
+@windows_only
+class WindowsTest(ServerTest):
+    def tree(self):
+        child = f"import subprocess; subprocess.Popen({py(self.lifelines.code)}, creationflags=8)\n"  # detached
+        self.start(py(child + self.lifelines.code), timeout=0)
+        return [self.lifelines.accept() for _ in range(2)]
+
+    def batch_file(self):
+        os.mkdir(self.folder + "/my bin")
+        Path(self.folder, "my bin", "npm").write_text("#!/bin/sh")
+        Path(self.folder, "my bin", "npm.cmd").write_text(
+            f'@"{sys.executable}" -c "import sys; print(sys.argv[1:])" %*'
+        )
+        self.serve(env={"PATH": f"{self.folder}\\my bin;{os.environ['PATH']}", "PATHEXT": None, "COMSPEC": None})
+
+    def test_no_descendant_survives_a_stop_a_kill_or_the_end_of_stdin(self):
+        for ending in (lambda s: s.call("stop"), lambda s: s.process.kill(), lambda s: s.process.stdin.close()):
+            server, puppets = self.serve(), self.tree()
+            ending(server)
+            for puppet in puppets:
+                puppet.wait_for_death()
+
+    def test_a_leader_that_exits_0_leaves_a_running_daemon_and_one_that_fails_does_not(self):
+        child = f"import subprocess; subprocess.Popen({py(self.lifelines.code)}); input(); sys.exit(int(sys.argv[1]))"
+        for code, state in (("0", "running"), ("5", "stopped, exit code 5")):
+            self.start([*py(child), code], code, timeout=0)
+            worker = self.lifelines.accept()
+            self.server.send("input", code, text="")
+            self.call("wait", code, until_exit=True)
+            self.assertRegex(self.call("list"), rf"  - {code}\[.*\]: {state}")
+        worker.wait_for_death()
+
+    def test_npm_is_found_as_npm_cmd_and_its_arguments_stay_text(self):
+        self.batch_file()
+        Path(self.folder, "npm.cmd").write_text("@echo the workdir is not searched")
+        words = ["run", "a b", "", "--x=(1,2)", "c d\\"]
+        self.assertEqual(self.start(["npm", *words], until_exit=True).texts, [str(words)])
+
+    def test_arguments_that_cmd_would_interpret_are_refused(self):
+        self.batch_file()
+        for word in ("a&echo x", "%PATH%", '"', "a|b", "a>b", "a\nb"):
+            self.assertFails(self.start(["npm", word]), "failed to start daemon d", "cmd.exe would interpret")
+
+    def test_pty_is_refused(self):
+        self.assertFails(self.start(IDLE, pty=True), "failed to start daemon d", "pty is not available on Windows")
+
+    def test_a_port_is_seen_to_open(self):
+        port = free_port()
+        self.assertOk(self.start(py(listening(port)), port=port), "Daemon started successfully", str(port))
+
+
+# ======================================================================================
+# Guards and log files
+# ======================================================================================
+
+
+class GuardsTest(ServerTest):
+    def setUp(self):
+        super().setUp()
+        self.python = os.path.basename(sys.executable)
+        self.env = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
+
+    def assertRuns(self, command, **arguments):
+        self.assertOk(self.start(command, until_exit=True, **arguments), "Daemon finished")
+
+    def assertRefused(self, command, allowed, **arguments):
+        self.assertFails(self.start(command, **arguments), "failed to start daemon d", "not allowed", allowed)
+
+    def test_allow_matches_whole_arguments_exactly(self):
+        python, rule = self.python, f"{self.python} -c 'import os'"
+        self.serve("--allow", rule, "--allow", f"{python} -V *", env=self.env)
+        for command in ([python, "-c", "import os"], [python, "-V"], [python, "-V", "a", "b"]):
+            self.assertRuns(command)
+        for command in (
+            [python, "-c", "import os", "more"],
+            [python, "-c", "import", "os"],
+            [python, "-c import os"],
+            [python, "-VV"],
+            [python],
+            ["./" + python, "-V"],
+            [sys.executable, "-V"],
+        ):
+            self.assertRefused(command, rule)
+        self.assertIn(rule, self.server.request("tools/list")["result"]["tools"][0]["description"])
+
+    def test_under_allow_env_sets_only_allowed_names(self):
+        self.serve("--allow", f"{self.python} -V", "--allow-env", "PORT", env=self.env)
+        self.assertRuns([self.python, "-V"], env=["PORT=1"])
+        for name in ("PATH", "LD_PRELOAD", "NODE_OPTIONS", "PORT2"):
+            self.assertRefused([self.python, "-V"], "only PORT", env=["PORT=1", name + "=x"])
+
+    def test_under_allow_the_workdir_cannot_supply_the_program(self):
+        self.serve("--allow", f"{self.python} -V", env={"PATH": "." + os.pathsep + self.env["PATH"]})
+        self.assertRuns([self.python, "-V"])
+        Path(self.folder, self.python).touch(0o755)
+        self.assertRefused([self.python, "-V"], "relative PATH")
+
+    def test_root_holds_against_dots_and_lookalikes(self):
+        root = os.path.join(self.folder, "app")
+        for folder in ("app/inner", "app2"):
+            os.makedirs(os.path.join(self.folder, folder))
+        self.serve("--root", root)
+        for inside in ("", "/inner", "/inner/.."):
+            self.assertRuns(py(""), workdir=root + inside)
+        for outside in ("/..", "2", "/inner/../../app2"):
+            self.assertRefused(py(""), root, workdir=root + outside)
+
+    @posix_only
+    def test_root_holds_against_links_even_at_a_restart(self):
+        link = self.folder + "/link"
+        self.serve("--root", self.folder)
+        os.symlink(self.folder, link)
+        self.assertRuns(py(""), workdir=link)
+        os.remove(link)
+        os.symlink("/", link)
+        self.assertRefused(py(""), self.folder, workdir=link)
+        self.assertFails(self.call("restart"), "failed to start daemon d", "not allowed")
+
+
+class LogFileTest(ServerTest):
+    def setUp(self):
+        super().setUp()
+        self.logs = Path(self.folder, "logs")
+
+    def path(self, reply):
+        return Path(re.search(r"Log file: (.*)", reply)[1])
+
+    def test_output_is_appended_as_it_arrives_across_restarts(self):
+        self.serve("--log-dir", self.logs)
+        path = self.path(self.start(printing("\x1b[1mup", "os._exit(0) if input() else 0"), wait_for="up"))
+        self.assertEqual(path.read_bytes(), b"\x1b[1mup")
+        self.call("input", text="quit")
+        self.assertEqual(self.path(self.call("restart")), path)
+        self.assertEqual(path.read_bytes(), b"\x1b[1mup\n\x1b[1mup")
+        if not WINDOWS:
+            self.assertEqual(path.stat().st_mode & 0o777, 0o600)
+
+    def test_without_the_flag_nothing_is_written(self):
+        self.serve(cwd=self.folder, env={"HOME": self.folder, "TMPDIR": self.folder})
+        self.assertNotIn("Log file", self.start(printing("up\n"), wait_for="up"))
+        self.assertEqual(os.listdir(self.folder), [])
+
+    def test_names_neither_escape_nor_collide_even_across_servers(self):
+        self.serve("--log-dir", self.logs)
+        names = ["../up", "/up", "_up", "_UP", "..", "nul", "語" * 128]
+        paths = [self.path(self.start(IDLE, name, timeout=0)) for name in names]
+        self.serve("--log-dir", self.logs)
+        paths.append(self.path(self.start(IDLE, "nul", timeout=0)))
+        self.assertEqual(sorted(paths), sorted(self.logs.iterdir()))
+        self.assertEqual(len({path.name.lower() for path in paths}), len(paths))
+
+    @posix_only
+    def test_links_are_not_followed(self):
+        self.serve("--log-dir", self.logs)
+        path, victim = self.path(self.run_to_end("text\n")), Path(self.folder, "victim")
+        victim.touch()
+        for link in (os.symlink, os.link):
+            path.unlink()
+            link(victim, path)
+            self.assertNotEqual(self.path(self.run_to_end("text\n")), path)
+            self.assertEqual(victim.read_bytes(), b"")
+
+    def test_the_newest_20_mib_are_kept(self):
+        self.serve("--log-dir", self.logs)
+        reply = self.start(py("for n in range(45000): sys.stdout.buffer.write(b'%999d\\n' % n)"), until_exit=True)
+        data = self.path(reply).read_bytes()
+        numbers = list(map(int, data.split(b"\n")[1:-1]))
+        self.assertTrue(10 * 2**20 <= len(data) <= 20 * 2**20, len(data))
+        self.assertEqual(numbers, list(range(45000 - len(numbers), 45000)))
+
+    @posix_only
+    def test_a_full_disk_is_reported_once_and_costs_nothing_else(self):
+        import resource
+
+        self.serve("--log-dir", self.logs, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9)))
+        puppet, replies = self.puppet(), []
+        for word in ("first", "second"):
+            puppet.print(f"{word} of two lines\n")
+            replies.append(self.call("wait", wait_for=word, timeout=20))
+            self.assertOk(replies[-1], "Wait is over", f"{word} of two lines")
+        self.assertEqual([reply.count("Notice: cannot write the log file") for reply in replies], [1, 0])
+
+    def test_a_folder_that_cannot_be_made_is_reported_and_the_daemon_runs(self):
+        self.logs.touch()
+        self.serve("--log-dir", self.logs)
+        self.assertOk(self.start(IDLE, timeout=0), "Daemon started successfully", "Notice: cannot write the log file")
+
+
+# ======================================================================================
+# Protocol and command line
+# ======================================================================================
+
+
+class ProtocolTest(ServerTest):
+    def test_the_handshake_agrees_on_a_version(self):
+        known = {version: version for version in ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")}
+        for asked, agreed in {**known, "2026-07-28": "2025-11-25", "1999": "2025-11-25"}.items():
+            result = self.server.request("initialize", protocolVersion=asked)["result"]
+            self.assertEqual((result["protocolVersion"], result["capabilities"]), (agreed, {"tools": {}}))
+        self.assertLessEqual(len(result["instructions"].encode()), 700)
+        self.assertEqual(self.server.request("ping", _meta={"progressToken": 1})["result"], {})
+
+    def test_stateless_requests(self):
+        result = self.server.request("server/discover", _meta=STATELESS)["result"]
+        self.assertEqual((result["resultType"], result["cacheScope"]), ("complete", "private"))
+        self.assertEqual(result["supportedVersions"][::4], ["2026-07-28", "2024-11-05"])
+        self.assertIn("ttlMs", self.server.request("tools/list", _meta=STATELESS)["result"])
+        older = {**STATELESS, META + "protocolVersion": "2025-06-18"}
+        self.assertEqual(self.server.request("ping", _meta=older)["result"], {})
+        error = self.server.request("tools/list", _meta={**STATELESS, META + "protocolVersion": "1999"})["error"]
+        self.assertEqual(error["code"], -32022)
+        self.assertEqual(error["data"], {"requested": "1999", "supported": result["supportedVersions"]})
+        self.assertEqual(self.server.request("ping", _meta=STATELESS)["error"]["code"], -32601)
+        self.assertEqual(self.server.request("server/discover")["error"]["code"], -32602)
+        for key, value in STATELESS.items():
+            self.assertEqual(self.server.request("tools/list", _meta={key: value})["error"]["code"], -32602)
+
+    def test_the_tool_list_is_small_and_plain(self):
+        response = self.server.request("tools/list", _meta=STATELESS)
+        self.assertLessEqual(len(json.dumps(response)), 5000)
+        tools = {tool["name"][len("daemonize_") :]: tool for tool in response["result"]["tools"]}
+        self.assertEqual(
+            {n for n, tool in tools.items() if tool["annotations"]["readOnlyHint"]}, {"list", "logs", "wait"}
+        )
+        self.assertEqual(tools.pop("list")["inputSchema"], {"type": "object"})
+        self.assertEqual(tools["logs"]["inputSchema"]["required"], ["name", "tail"])
+        for tool in tools.values():
+            for schema in tool["inputSchema"]["properties"].values():
+                self.assertEqual(
+                    set(schema) - {"description"}, {"type", "items"} if schema["type"] == "array" else {"type"}
+                )
+
+    def test_bad_messages_get_an_error_and_cost_nothing(self):
+        puppet, head = self.puppet(), b'{"jsonrpc":"2.0",'
+        for line, codes, request_id in (
+            (b"{broken", [-32700], "none"),
+            (b'"\xff\xfe"', [-32700], "none"),
+            (b"[" * 100000 + b"]" * 100000, [-32700, -32600], "none"),
+            (b'"' + b"x" * 9000000 + b'"', [-32600], "none"),
+            (b"9" * 4000000, [-32600], "none"),
+            (b"[]", [-32600], "none"),
+            (b"[" + b"1," * 1000 + b"1]", [-32600], "none"),
+            (head + b'"id":null,"method":"ping"}', [-32600], "none"),
+            (head + b'"id":true,"method":"ping"}', [-32600], "none"),
+            (head + b'"id":"\\ud800","method":5}', [-32600], "\ud800"),
+            (b'{"id":0,"method":"ping"}', [-32600], 0),
+            (head + b'"id":0,"method":"no"}', [-32601], 0),
+            (head + b'"id":0,"method":"ping","params":[1]}', [-32602], 0),
+            (head + b'"id":0,"method":"tools/call","params":{"name":["no"]}}', [-32602], 0),
+            (head + b'"id":0,"method":"tools/call","params":{"name":"daemonize_list","arguments":1}}', [-32602], 0),
+        ):
+            with self.subTest(line[:60]):
+                self.server.write(line + b"\n")
+                response = self.server.take()
+                response = response[0] if isinstance(response, list) else response  # some Pythons parse any depth
+                self.assertIn(response["error"]["code"], codes)
+                self.assertEqual(response.get("id", "none"), request_id)
+        self.assertTrue(puppet.run("pass"))
+
+    @linux_only
+    def test_an_oversized_line_is_not_held_in_memory(self):
+        for _ in range(100):
+            self.server.write(b"x" * 2**21)
+        self.server.write(b"\n")
+        self.server.sync()
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.server.process.pid}/status").read_text())[1]
+        self.assertLess(int(peak), 60000)
+        self.assertEqual([message["error"]["code"] for message in self.server.inbox], [-32600])
+
+    def test_only_requests_are_answered(self):
+        self.server.write(b"\r\n \n")
+        self.server.write({"jsonrpc": "2.0", "method": "notifications/unknown"})
+        self.server.write({"jsonrpc": "2.0", "id": 1, "result": {}})
+        self.server.cancel(99)
+        self.server.write(b'\xef\xbb\xbf{"jsonrpc":"2.0","id":"a","method":"ping"}\r\n')
+        self.assertEqual(self.server.take(), {"jsonrpc": "2.0", "id": "a", "result": {}})
+
+    def test_a_batch_is_answered_together_without_its_cancelled_calls(self):
+        self.puppet()
+        wait = {"method": "tools/call", "params": {"name": "daemonize_wait", "arguments": {"name": "d"}}}
+        batch = [
+            {"id": "a", "method": "ping"},
+            {"method": "notifications/initialized"},
+            {"id": "b", **wait},
+            {"id": "c"},
+        ]
+        self.server.write([{"jsonrpc": "2.0", **message} for message in batch])
+        self.server.cancel("b")
+        self.assertEqual([response["id"] for response in self.server.take()], ["a", "c"])
+
+    def test_the_end_of_input_answers_pending_calls(self):
+        puppet = self.puppet()
+        numbers = [self.server.send("wait", wait_for="never", timeout=600), self.server.send("list")]
+        self.server.process.stdin.close()
+        self.assertFails(self.server.reply(numbers[0]), "wait for daemon d failed", "the server is closing")
+        self.assertOk(self.server.reply(numbers[1]), "Running daemons:")
+        self.assertEqual(self.server.process.wait(PATIENCE), 0)
+        puppet.wait_for_death()
+
+    def test_a_host_that_does_not_read_holds_up_no_daemon(self):
+        server = self.serve(reads=False)
+        numbers = [server.ask("tools/list") for _ in range(300)]
+        server.send("start", command=py("print('x' * 5000000)\n" + self.lifelines.code), workdir=self.folder, timeout=0)
+        self.assertTrue(self.lifelines.accept().run("pass"))
+        server.reader.start()
+        self.assertEqual([server.response(number)["id"] for number in numbers], numbers)
+
+
+class CommandLineTest(ServerTest):
+    def run_module(self, *flags, module=MODULE):
+        command = [sys.executable, "-I", "-S", module, *flags]
+        return subprocess.run(command, input="", capture_output=True, text=True, cwd=self.folder)
+
+    def test_check_passes_with_the_file_alone(self):
+        done = self.run_module("--check", module=shutil.copy(MODULE, self.folder))
+        self.assertEqual((done.returncode, done.stderr), (0, ""), done.stdout)
+        self.assertEqual(os.listdir(self.folder), ["mcp_daemonize.py"])
+
+    @posix_only
+    def test_check_fails_when_the_product_does_and_says_what_is_not_guaranteed(self):
+        copy, source = Path(self.folder, "copy.py"), Path(MODULE).read_text("utf-8")
+        for old, new, code, expected in (
+            ('"keep(*arguments)"', '"pass"', 1, "FAIL  start a web server"),
+            ("        import ctypes\n", "        import no_ctypes\n", 0, "NO    children that also outlive"),
+        ):
+            copy.write_text(source.replace(old, new), "utf-8")
+            done = self.run_module("--check", module=copy)
+            self.assertEqual(done.returncode, code, done.stdout + done.stderr)
+            self.assertIn(expected, done.stdout)
+
+    def test_config_for_each_host(self):
+        flags = ["--allow", "npm run *", "--root", "app", "--stop-timeout", "2"]
+        entry = {"command": sys.executable, "args": [MODULE, *flags[:3], os.path.join(self.folder, "app"), *flags[4:]]}
+        desktop = {**entry, "env": {"PATH": os.environ["PATH"]}}
+        for host, expected in {
+            **dict.fromkeys(["claude-code", "gemini"], {"mcpServers": {"daemonize": entry}}),
+            **dict.fromkeys(["Claude Desktop", "cursor", "cline"], {"mcpServers": {"daemonize": desktop}}),
+            "vscode": {"servers": {"daemonize": {"type": "stdio", **desktop}}},
+            "opencode": {"mcp": {"daemonize": {"type": "local", "command": [sys.executable, *entry["args"]]}}},
+        }.items():
+            config = json.loads(self.run_module("--config", host, *flags).stdout)
+            for servers in (*config.values(), *expected.values()):
+                servers["daemonize"].get("env", {}).update(PATH="differs under some launchers")
+            self.assertEqual(config, expected)
+        table, *lines = self.run_module("--config", "codex", *flags).stdout.splitlines()
+        self.assertEqual(table, "[mcp_servers.daemonize]")
+        self.assertEqual({key: json.loads(value) for key, value in (line.split(" = ") for line in lines)}, entry)
+
+    def test_version_and_bad_flags(self):
+        self.assertEqual(self.run_module("--version").stdout, f"mcp-daemonize {product.__version__}\n")
+        for flags in (
+            ["--max-lines", "0"],
+            ["--stop-timeout", "nan"],
+            ["--allow", "'"],
+            ["--allow", ""],
+            ["--root", ""],
+        ):
+            done = self.run_module(*flags)
+            self.assertEqual(done.returncode, 2)
+            self.assertIn(flags[0], done.stderr.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    unittest.main()
