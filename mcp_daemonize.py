@@ -33,7 +33,7 @@ import time
 from collections import deque
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import (
     Any,
@@ -64,7 +64,7 @@ MAX_RUNNING = 64
 MAX_REMEMBERED = 32
 MAX_LINES = 1024
 MAX_LINE_BYTES = 2000  # as shown
-MAX_RAW_LINE_BYTES = 8000  # as held: colour can take several times the room of its text
+MAX_RAW_LINE_BYTES = 6000  # as held: colour can take several times the room of its text
 MAX_LOG_FILE_BYTES = 20 * MIB
 MAX_ERRORS = 20  # that outlive the buffer
 MAX_ERROR_LINES = 500  # as found
@@ -200,12 +200,11 @@ class Screen:
 
 def clean(raw: list[bytes], first: int) -> list[Line]:
     """What a person would have seen of these lines. The last of them is the unfinished one."""
-    # Not `decode`: this holds back half a character at the very end, until the rest arrives.
-    text = codecs.utf_8_decode(b"\n".join(raw), "replace")[0]
-    text = re.sub(INERT, "", text).replace("\r\n", "\n")
-    unfinished = first + len(raw) - 1
-    lines: Iterable[Line] = enumerate(text.split("\n"), first)
-    if "\r" in text or "\x1b" in text or "\b" in text:
+    strip, unfinished = re.compile(INERT).sub, first + len(raw) - 1
+    # Unlike `decode`, this can hold back half a character at the very end, until the rest arrives.
+    texts = (codecs.utf_8_decode(line, "replace", n < unfinished)[0] for n, line in enumerate(raw, first))
+    lines = [(number, strip("", text)) for number, text in enumerate(texts, first)]
+    if any("\x1b" in text or "\b" in text or "\r" in text[:-1] for _, text in lines):
         screen = Screen()
         for number, line in lines:
             screen.play(line)
@@ -592,7 +591,9 @@ def ask_system(command: list[str]) -> list[bytes]:
 
 
 def process_table() -> dict[int, Process]:
-    table = {}
+    table: dict[int, Process] = {}
+    if os.name == "nt":
+        return table
     if not HAS_PROC:
         columns = ("pid", "ppid", "pgid", "state", "lstart", "ucomm")  # lstart is five words
         for line in ask_system(["ps", "-A", *(f"-o{column}=" for column in columns)]):
@@ -846,7 +847,7 @@ class PosixTree:
 
         env = {os.fsencode(key): os.fsencode(value) for key, value in spec.environment().items()}
         encoded = (list(map(os.fsencode, spec.command)), os.fsencode(spec.workdir), env)
-        self.pty = spec.pty
+        self.pty, self.capacity, self.adopts = spec.pty, 65536, False
         with ExitStack() as ours, ExitStack() as theirs:
             self.socket, far_socket = socket.socketpair()
             ours.enter_context(self.socket)
@@ -894,7 +895,8 @@ class PosixTree:
         with suppress(OSError):
             self.socket.sendall(self.orders)
         event = self.receive() or ["failed", errno.ECHILD]
-        leader, news = event[1] if event[0] == "started" else 0, self.socket.fileno()
+        leader, self.adopts = event[1:] if event[0] == "started" else (0, False)
+        news = self.socket.fileno()
         while event and event[0] != "gone":
             yield event
             while news not in select.select([news, self.output.fileno()], [], [])[0]:
@@ -925,14 +927,16 @@ class PosixTree:
 
     def read(self) -> bytes:
         try:
-            chunk = os.read(self.output.fileno(), MIB)
+            chunk = os.read(self.output.fileno(), self.capacity)
         except OSError:  # how a terminal says end of file
             return b""
-        if len(chunk) == 65536 and HAS_PROC:
+        if self.capacity < MIB and len(chunk) > self.capacity // 2 and HAS_PROC:
             import fcntl
 
-            # A full pipe means a flood, which larger reads take in faster. Only then do we grow it
+            # A filling pipe means a flood, which larger reads take in faster. Only then do we grow it
             # (F_SETPIPE_SZ), since all of a user's pipes share one quota.
+            self.capacity = MIB
+            bytes(2 * MIB)  # once glibc has freed a larger block, it reuses memory for each read's buffer
             with suppress(OSError):
                 fcntl.fcntl(self.output, 1031, MIB)
         return chunk
@@ -968,8 +972,17 @@ class PosixTree:
         with suppress(OSError):  # the keeper has just exited, which `events` will report
             self.socket.send(order)
 
-    def pids(self, table: dict[int, Process]) -> Iterable[int]:
-        return tree_members(table, self.keeper.pid, {})
+    def pids(self, table: Callable[[], dict[int, Process]]) -> Iterable[int]:
+        keeper = self.keeper.pid
+        if not (HAS_PROC and self.adopts and os.path.exists(f"/proc/{keeper}/task/{keeper}/children")):
+            return tree_members(table(), keeper, {})
+        found = [keeper]  # the quick way: its cost does not grow with the rest of the machine
+        for pid in found:
+            with suppress(OSError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                        found += map(int, file.read().split())
+        return found[1:]
 
 
 def linux_listening_sockets() -> list[tuple[int, bytes, int]]:
@@ -1137,7 +1150,7 @@ class WindowsTree:
         self.changed.wait()
         code, force_at = None, NEVER
         reader.join(BURST_GAP)
-        while pids := self.pids({}):
+        while pids := self.pids():
             if code is None and (code := self.leader.poll()) is not None:
                 self.queue.put(["exited", code])
             if (self.stop_asked or code) and force_at == NEVER:
@@ -1147,7 +1160,7 @@ class WindowsTree:
                 self.input.close()  # or cmd.exe would wait for an answer to "Terminate batch job?"
             if code is not None and force_at < NEVER:
                 force_at = min(force_at, time.monotonic() + WORKER_TIMEOUT)
-            if time.monotonic() >= force_at and self.pids({}):
+            if time.monotonic() >= force_at and self.pids():
                 self.queue.put(["forced", "TerminateJobObject"])
                 windows_api().TerminateJobObject(self.job, 1)
             time.sleep(BURST_GAP if force_at < NEVER else QUIET)
@@ -1164,7 +1177,7 @@ class WindowsTree:
         self.stop_asked = True
         self.changed.set()
 
-    def pids(self, table: dict[int, Process]) -> list[int]:
+    def pids(self, table: object = None) -> list[int]:
         import ctypes
 
         found = ctypes.create_string_buffer(65536)  # JOBOBJECT_BASIC_PROCESS_ID_LIST
@@ -1326,10 +1339,13 @@ class Loop:
         self.tasks.append(Task(steps))
         return self.tasks[-1]
 
+    def wake(self, moment: float) -> None:
+        self.wake_at = min(self.wake_at, moment)
+
     def reached(self, moment: float) -> bool:
         if time.monotonic() >= moment:
             return True
-        self.wake_at = min(self.wake_at, moment)
+        self.wake(moment)
         return False
 
     def expired(self, deadline: float) -> bool:
@@ -1605,12 +1621,10 @@ class Ports:
     """Who listens where, at one moment. Strangers are identified only on request: that is slow."""
 
     def __init__(self, daemons: Iterable[Daemon], port: int | None = None, strangers: bool = False) -> None:
-        self.taken_at = time.monotonic()
         living = [daemon for daemon in daemons if daemon.state is not State.GONE]
-        self.table = process_table() if (living or strangers) and not WINDOWS else {}
+        self.table = lru_cache(None)(process_table)
         self.owners = {pid: daemon for daemon in living for pid in daemon.tree.pids(self.table)}
-        self.listeners = sorted(find_listeners([*self.owners, *(self.table if strangers else ())], port))
-        self.cost = time.monotonic() - self.taken_at
+        self.listeners = sorted(find_listeners([*self.owners, *(self.table() if strangers else ())], port))
 
     def of(self, daemon: Daemon) -> dict[int, Listener]:
         own = [listener for listener in self.listeners if self.owners.get(listener.pid) is daemon]
@@ -1628,7 +1642,6 @@ class Registry:
         self.daemons: dict[str, Daemon] = {}
         self.turns: dict[str, Task] = {}  # the last in line for each name
         self.started: list[Daemon] = []  # those whose end may still be news
-        self.polled: Ports | None = None  # shared by all the calls that wait for a port
 
     def in_turn(self, name: str, steps: Steps[T]) -> Steps[T]:
         """Run `steps` in a task of their own, so that a cancelled call leaves nothing half done."""
@@ -1682,14 +1695,6 @@ class Registry:
         self.started = [daemon for daemon in self.started if not daemon.stop_asked and not daemon.end_told]
         return [daemon for daemon in self.started if not daemon.running]
 
-    def poll_ports(self, began: float, port: int | None) -> Ports:
-        """A recent survey. Nothing announces a new listener, so this is the one thing we poll."""
-        pause = min((time.monotonic() - began) / 50, 0.1)
-        if not self.polled or self.loop.reached(self.polled.taken_at + 3 * self.polled.cost + pause):
-            self.polled = Ports(self.daemons.values(), port)
-            self.loop.reached(self.polled.taken_at + 3 * self.polled.cost + pause + 0.001)
-        return self.polled
-
 
 class Outcome(Enum):
     MET = 1
@@ -1712,8 +1717,9 @@ class Wait:
         self.match_is_old = False
         self.prompt = self.output.shown_prompt  # not new output, until it changes
         self.first_output_at = NEVER
-        self.port_holds = False
-        self.foreign_since: Ports | None = None  # the survey in which the port first had another owner
+        self.ports: Ports | None = None
+        self.poll_at = self.began
+        self.port_holds = self.port_is_foreign = False
 
     def run(self, check: Callable[[], Outcome | None], timeout: float) -> Steps[Outcome]:
         self.output.waiters += bool(self.conditions.wait_for)
@@ -1724,7 +1730,7 @@ class Wait:
                 if outcome:
                     return outcome
                 if self.registry.loop.expired(self.began + timeout):
-                    self.hold_until = self.matched_at = 0  # no time is left to read on
+                    self.hold_until = self.matched_at = self.poll_at = 0  # no time is left to read on
                     return check() or Outcome.TIMED_OUT
                 yield
         finally:
@@ -1752,31 +1758,44 @@ class Wait:
             self.match, self.matched_at, self.match_is_old = lines[found[-1]], time.monotonic(), False
             self.daemon.match = (pattern, self.match)
 
-    def check_port(self, port: int) -> bool:
-        ports = self.registry.poll_ports(self.began, port)
-        listeners = ports.on(port)
-        if ports.taken_at < self.began or port in ports.of(self.daemon):
-            return ports.taken_at >= self.began
-        if not listeners:
-            self.daemon.busy_ports.discard(port)
-        if not listeners or port in self.daemon.busy_ports or any(x.pid in ports.owners for x in listeners):
-            self.foreign_since = None
+    def poll_ports(self) -> bool:
+        """Look again, if it is time. Nothing announces a new listener, so this is the one thing we poll."""
+        if not self.reached(self.poll_at):
             return False
-        # Twice in a row, since a survey can see the port of a child that is too young to be in it.
-        self.foreign_since = self.foreign_since or ports
-        return self.foreign_since is not ports
+        began = time.monotonic()
+        self.ports = Ports([self.daemon], self.conditions.port)
+        # Less often the longer it takes, the more calls there are, and the longer we have waited.
+        now, calls = time.monotonic(), len(self.registry.loop.tasks)
+        self.poll_at = now + (now - began) * calls + min((now - self.began) / 30, 0.1)
+        self.registry.loop.wake(self.poll_at)
+        return True
+
+    def port_is_open(self, port: int) -> bool:
+        if not self.poll_ports() or not self.ports:
+            return False
+        if port in self.ports.of(self.daemon):
+            return True
+        if not self.ports.on(port):
+            self.daemon.busy_ports.discard(port)
+        if not self.ports.on(port) or port in self.daemon.busy_ports:
+            return False
+        # It was free, and has opened under another owner. That counts (Docker), unless this second look
+        # finds another of our daemons there, or a child of this one that was too young for the first.
+        ours = Ports(self.registry.daemons.values(), port)
+        owners = {ours.owners.get(listener.pid) for listener in ours.on(port)}
+        self.port_is_foreign = owners == {None}
+        return self.port_is_foreign
 
     def conditions_met(self) -> Outcome | None:
         pattern, port, until_exit, _ = self.conditions
-        self.port_holds = not port or self.port_holds or self.check_port(port)
+        self.port_holds = not port or self.port_holds or self.port_is_open(port)
         if (pattern and not self.match) or not self.port_holds:
             if not self.quiet_for(PATIENCE):
                 return None
             if self.output.errors.unshown(self.after):
                 return Outcome.ERRORS
-            ports = self.registry.polled
-            taken = port and not self.port_holds and ports and ports.on(port) and ports.of(self.daemon)
-            return Outcome.PORT_TAKEN if taken and not self.foreign_since else None
+            taken = port and not self.port_holds and self.ports and self.ports.on(port) and self.ports.of(self.daemon)
+            return Outcome.PORT_TAKEN if taken else None
         if until_exit and self.daemon.code is None:
             return None
         if self.match and self.match_is_old:
@@ -1789,7 +1808,7 @@ class Wait:
         return None if read_on else Outcome.MET
 
     def listening(self) -> Outcome | None:
-        return Outcome.MET if self.registry.poll_ports(self.began, None).of(self.daemon) else None
+        return Outcome.MET if self.poll_ports() and self.ports and self.ports.of(self.daemon) else None
 
     def output_settled(self) -> Outcome | None:
         if self.first_output_at == NEVER and self.chunks != self.output.chunks:
@@ -2118,7 +2137,7 @@ class Tools:
         lines = []
         for port in sorted({port for port in wanted if ports.on(port) and port not in ports.of(daemon)})[:3]:
             pid = max(listener.pid for listener in ports.on(port))
-            program = f" ({one_line(os.fsdecode(ports.table[pid][4]), 60)})" if pid in ports.table else ""
+            program = f" ({one_line(os.fsdecode(ports.table()[pid][4]), 60)})" if pid in ports.table() else ""
             who = f"daemon {ports.owners[pid].name}" if pid in ports.owners else "another process"
             lines.append(f"Port {port} is held by {who}, " + (f"pid {pid}{program}." if pid else "pid unknown."))
         return lines
@@ -2139,7 +2158,7 @@ class Tools:
             if clashes:  # the message often leaves the number out
                 words = " ".join([*clashes, *daemon.spec.command, *daemon.spec.env.values()])
                 suspects += [n for n in map(int, re.findall(r"\b\d{2,5}\b", words)) if n >= 80]
-        if suspects and not (outcome is Outcome.MET and not wait.foreign_since):
+        if suspects and (outcome is not Outcome.MET or wait.port_is_foreign):
             held = self.holders(daemon, suspects)
             doubt = " This daemon does not hold it, so the service may not be ready." * (outcome is Outcome.MET)
             lines += [line + doubt for line in held]
