@@ -1,0 +1,43 @@
+"""Each way of installing gives a program that passes its own check, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+from official import PROJECT
+
+PYTHONS = {os.environ.get(name, sys.executable) for name in ("OLDEST_PYTHON", "NEWEST_PYTHON")}
+
+
+class InstallTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def succeed(self, *command):
+        env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+
+    def check_installed(self, source):
+        for number, python in enumerate(PYTHONS):
+            venv = self.folder / f"venv{number}"
+            self.succeed(python, "-m", "venv", venv)
+            self.succeed(venv / "bin/pip", "install", source)
+            self.succeed(venv / "bin/mcp-daemonize", "--check")
+
+    def test_the_file_alone(self):
+        shutil.copy(PROJECT / "mcp_daemonize.py", self.folder)
+        for python in PYTHONS:
+            self.succeed(python, "-I", "-S", "mcp_daemonize.py", "--check")
+
+    def test_a_wheel(self):
+        shutil.copytree(PROJECT, self.folder / "source", ignore=shutil.ignore_patterns(".*"))
+        self.succeed(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "source")
+        self.check_installed(next(self.folder.glob("dist/*.whl")))
+
+    def test_a_git_url(self):
+        self.check_installed(f"git+{PROJECT.as_uri()}")

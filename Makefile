@@ -1,0 +1,33 @@
+PYTHON ?= python3
+# The checks keep their own tools here, outside the tracked tree.
+export TOOLS ?= $(HOME)/.cache/mcp-daemonize
+RUFF = $(TOOLS)/lint/bin/ruff --config .ci/ruff.toml
+
+.PHONY: help test test-portable test-windows lint interop bench
+
+help: ## list these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
+
+test: ## run the test suite; needs only Python
+	$(PYTHON) -m unittest test_mcp_daemonize
+
+test-portable: ## the same without /proc and the subreaper, as on macOS
+	DAEMONIZE_TEST_PORTABLE=1 $(PYTHON) -m unittest test_mcp_daemonize
+
+test-windows: ## the same with Windows Python, under Wine
+	.ci/install windows
+	bash -o pipefail -c 'WINEDEBUG=-all WINEPREFIX=$(TOOLS)/wine wine $(TOOLS)/windows-python/python.exe \
+		-m unittest test_mcp_daemonize </dev/null 2>&1 | cat'
+
+lint: ## ruff on all code, mypy on the module
+	.ci/install lint
+	$(RUFF) check --no-cache . .ci
+	$(RUFF) format --no-cache --check . .ci
+	$(TOOLS)/lint/bin/mypy --strict --cache-dir $(TOOLS)/mypy mcp_daemonize.py
+
+interop: ## official clients, the MCP schemas, real dev servers, recorded logs, installs
+	.ci/install interop
+	PYTHONPATH=. $(TOOLS)/interop/bin/python -m unittest discover -v -s .ci/interop
+
+bench: ## measure speed and memory against their targets
+	PYTHONPATH=. $(PYTHON) .ci/bench.py
