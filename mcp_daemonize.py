@@ -58,6 +58,7 @@ MAX_REQUEST_BYTES = 4 * MIB
 MAX_BATCH = 1000
 MAX_REPLY_BYTES = 8000  # the most that every host passes to the model whole
 MAX_NOTICE_BYTES = 2600
+ONE_NOTICE_BYTES = 700  # a line that holds the longest name
 MAX_NAME_CHARS = 128
 MAX_PATTERN_CHARS = 2000
 MAX_RUNNING = 64
@@ -81,6 +82,7 @@ PATTERN_TIMEOUT = 1
 STOP_TIMEOUT = 10  # from SIGINT to SIGTERM, while the leader lives
 WORKER_TIMEOUT = 3  # the same, once the leader has gone
 KILL_TIMEOUT = 5  # from SIGTERM to SIGKILL
+BANNER_GAP = 0.005  # between a port's opening and the line that announces it
 BURST_GAP = 0.05  # the silence that ends a banner or a trace
 QUIET = 0.5  # the silence that ends a rebuild's output
 PATIENCE = 2  # how long we wait for something that may never come
@@ -100,6 +102,7 @@ class Failure(Exception):
 
 # Patterns stay strings until first used: compiling them all would delay the first answer.
 CUT = " [... cut ...] "
+LEFT_OUT = "left out"
 INERT = (  # what never moves the cursor: colours, titles, links, and stray control characters
     r"\x1b\[[0-?]*m|\x1b[\]PX^_][^\x07\x1b\n]*"
     r"|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
@@ -288,16 +291,13 @@ def fold_repeats(lines: Iterable[Line]) -> list[Row]:
     return rows
 
 
-LEFT_OUT = "left out"
-
-
 def size(rows: Iterable[object]) -> int:
     return sum(len(str(row).encode()) + 1 for row in rows)
 
 
 def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NEVER) -> list[Row]:
     """Keep as many rows as fit in `room` bytes, lowest rank first, and say which were left out."""
-    if len(rows) <= min(most, room) and size(rows) <= room:
+    if not rows or (len(rows) <= min(most, room) and size(rows) <= room):
         return rows
     remark = size([Row(rows[-1].last - 1, rows[-1].last, LEFT_OUT, 0)])
     room -= remark
@@ -370,6 +370,7 @@ LIBRARY = (
     r"|^\s*[\w-]+ \([\d.]+\) lib/|/go[\d.-]*/src/\w+/|/pkg/mod/|/rustc/|\.cargo/|/vendor/|\((?:<anonymous>|index \d+)\)"
     r"|at (?:[\w.]+/+)?(?:javax?|jdk|sun|jakarta|kotlin|org\.(?:springframework|apache|junit|eclipse|hibernate))\."
 )
+FOLDED = "library frames"
 REACH = 5  # the parts of one error are never further apart than this many lines
 
 
@@ -469,7 +470,7 @@ def fold_frames(rows: list[Row]) -> list[Row]:
     folded: list[Row] = []
     for index, row in enumerate(rows):
         if index and library[index] and library[index - 1]:
-            row = Row(folded.pop().first, row.last, "library frames", 0)
+            row = Row(folded.pop().first, row.last, FOLDED, 0)
         folded.append(row)
     return folded
 
@@ -807,6 +808,10 @@ class Spec(NamedTuple):
     env: dict[str, str]
     pty: bool
 
+    def same_as(self, other: Spec) -> bool:
+        folders = {os.path.realpath(spec.workdir) for spec in (self, other)}
+        return self.command == other.command and self.env == other.env and len(folders) == 1
+
     def program_is_in(self, folders: Iterable[str]) -> bool:
         return any(os.path.isfile(os.path.join(self.workdir, folder, self.command[0])) for folder in folders)
 
@@ -858,6 +863,7 @@ class PosixTree:
                 self.output = ours.enter_context(open(master, "rb", 0))
                 self.input = ours.enter_context(open(os.dup(master), "wb", 0))
                 self.set_up_terminal(slave)
+                os.set_blocking(master, False)  # a blocked write would not end even with the terminal's last user
             else:  # stdin is a pipe that stays open: some watchers exit at the end of their input
                 read_end, write_end = os.pipe()
                 stdin = theirs.enter_context(open(read_end, "rb", 0))
@@ -1310,7 +1316,8 @@ class Task:
 
     def advance(self) -> bool:
         try:
-            next(self.steps)
+            if not self.done:
+                next(self.steps)
         except StopIteration as stop:
             self.done, self.result = True, stop.value
         except Exception as error:
@@ -1413,8 +1420,8 @@ class LogFile:
         for suffix in ("", *(f"-{number}" for number in range(2, 10))):
             try:
                 os.makedirs(os.path.dirname(self.stem), 0o700, exist_ok=True)
-                self.path = f"{self.stem}{suffix}.log"
-                self.file = open_private(self.path)
+                path = f"{self.stem}{suffix}.log"
+                self.file, self.path = open_private(path), path
                 return
             except OSError as error:
                 failure = error
@@ -1507,7 +1514,9 @@ def matching(pattern: Pattern[str], texts: Iterable[str]) -> list[int]:
         with time_limit(PATTERN_TIMEOUT):
             return [index for index, text in enumerate(texts) if pattern.search(text)]
     except TimeoutError:
-        raise Failure("gave up on the pattern: it backtracks too long. Use a simpler one.") from None
+        raise Failure(
+            "gave up on the pattern: it backtracks too long. The daemon is unaffected; use a simpler one."
+        ) from None
 
 
 class Conditions(NamedTuple):
@@ -1519,6 +1528,9 @@ class Conditions(NamedTuple):
     @property
     def given(self) -> bool:
         return bool(self.wait_for or self.port or self.until_exit)
+
+    def limit(self, default: float) -> float:
+        return default if self.timeout is None else self.timeout
 
 
 class State(Enum):
@@ -1555,6 +1567,10 @@ class Daemon:
     def running(self) -> bool:
         return self.state in (State.STARTING, State.RUNNING)
 
+    @property
+    def unshown_after(self) -> int:
+        return max(self.after, self.output.shown)
+
     def handle(self, event: Event) -> Event:
         if isinstance(event, bytes):
             taken = self.output.add(event) if event else 0
@@ -1590,10 +1606,14 @@ class Daemon:
     def write(self, loop: Loop, text: str, eof: bool) -> Steps[str]:
         """Send input, from a thread since the daemon may not be reading. Returns what went wrong."""
 
-        def send(descriptor: int, data: bytes) -> Iterator[str]:
+        def send(descriptor: int, data: memoryview) -> Iterator[str]:
             try:
-                with open(descriptor, "wb") as stream:
-                    stream.write(data)
+                with open(descriptor, "wb", buffering=0) as stream:
+                    while data and self.state is not State.GONE:
+                        written = stream.write(data)
+                        data = data[written or 0 :]
+                        if not written:  # a full terminal
+                            select.select([], [descriptor], [], QUIET)
                 yield ""
             except OSError:
                 yield "it has closed its input"
@@ -1609,7 +1629,7 @@ class Daemon:
             return "it has not read the earlier input yet"
         if self.tree.input.closed:
             return "its input was ended"
-        data = self.tree.keystrokes(text, eof)
+        data = memoryview(self.tree.keystrokes(text, eof))
         # A copy, since the original is closed at the daemon's end and its number may then be reused.
         loop.relay(send(os.dup(self.tree.input.fileno()), data), sent)
         self.writing = True
@@ -1653,8 +1673,10 @@ class Registry:
 
         self.turns = {key: task for key, task in self.turns.items() if not task.done}
         task = self.turns[name] = self.loop.add(queued(self.turns.get(name)))
+        task.advance()  # at once, so that the next call in a batch finds the name
         if not (yield from self.loop.until(lambda: task.done, self.stop_timeout + 4 * KILL_TIMEOUT)):
-            raise TimeoutError
+            why = "the server is closing, which stops it" if self.loop.closing_at < NEVER else "that goes on"
+            raise Failure(f"daemon {name} has not finished starting or stopping; {why}")
         result: T = task.outcome()
         return result
 
@@ -1704,121 +1726,142 @@ class Outcome(Enum):
     TIMED_OUT = 5
 
 
+class Search:
+    """One call's search for its `wait_for` pattern, in the lines after `after`."""
+
+    def __init__(self, daemon: Daemon, pattern: Pattern[str] | None, after: int) -> None:
+        self.daemon, self.pattern, self.after = daemon, pattern, after
+        self.chunks = -1  # how much output there had been at the last look
+        self.match: Line | None = None
+        self.matched_at = 0.0
+        self.is_old = False  # printed before the call, so perhaps the result of an earlier edit
+        self.stirred_at: float | None = None  # when more output followed an old match
+
+    def update(self) -> None:
+        output = self.daemon.output
+        if not self.pattern or self.chunks == output.chunks or (self.match and not self.is_old):
+            return
+        if self.is_old:
+            self.stirred_at = self.stirred_at or time.monotonic()
+        lines = output.log.lines(self.after, spilled=True)
+        self.after, self.chunks = max(output.log.total, self.after), output.chunks
+        for index in matching(self.pattern, (text for _, text in lines))[-1:]:
+            self.match, self.matched_at, self.is_old = lines[index], time.monotonic(), False
+            self.after = max(self.after, self.match[0])
+            self.daemon.match = (self.pattern, self.match)
+
+    def look_back(self) -> None:
+        self.update()
+        self.is_old = bool(self.match)
+
+
+class PortWatch:
+    """One call's watch on a port, or on any. Nothing announces a listener, so this is the one thing we poll."""
+
+    def __init__(self, registry: Registry, daemon: Daemon, port: int | None) -> None:
+        self.registry, self.daemon, self.port = registry, daemon, port
+        self.began = self.look_at = time.monotonic()
+        self.open_since: float | None = None
+        self.is_foreign = False  # open, but not under this daemon
+        self.is_taken = False  # busy with something else, while this daemon listens elsewhere
+
+    def update(self, now: bool) -> bool:
+        loop = self.registry.loop
+        if now or loop.reached(self.look_at):
+            start = time.monotonic()
+            self.open_since = (self.open_since or start) if self.look() else None
+            # Less often the longer a look takes, the more calls there are, and the longer we have waited.
+            end = time.monotonic()
+            self.look_at = end + (end - start) * len(loop.tasks) + min((end - self.began) / 30, 0.1)
+            loop.wake(self.look_at)
+        return bool(self.open_since)
+
+    def look(self) -> bool:
+        port, daemon = self.port, self.daemon
+        ports = Ports([daemon], port)
+        self.is_foreign = self.is_taken = False
+        if not port or port in ports.of(daemon):
+            return bool(ports.of(daemon))
+        if not ports.on(port):
+            daemon.busy_ports.discard(port)
+            return False
+        if port not in daemon.busy_ports:
+            # It was free, and has opened under another owner. That counts (Docker), unless a second look
+            # finds another of our daemons there, or a child of this one that was too young for the first.
+            ports = Ports(self.registry.daemons.values(), port)
+            self.is_foreign = {ports.owners.get(listener.pid) for listener in ports.on(port)} == {None}
+        self.is_taken = not self.is_foreign and bool(ports.of(daemon))
+        return self.is_foreign or port in ports.of(daemon)
+
+
 class Wait:
-    """One call's wait for the conditions, looking at the lines after `after`."""
+    """One call's wait on a daemon. `run` takes one of the three checks at the end of the class."""
 
     def __init__(self, registry: Registry, daemon: Daemon, conditions: Conditions, after: int) -> None:
-        self.registry, self.daemon, self.conditions, self.after = registry, daemon, conditions, after
-        self.output, self.reached = daemon.output, registry.loop.reached
+        self.loop, self.daemon, self.output = registry.loop, daemon, daemon.output
+        self.conditions, self.after = conditions, after
+        self.search = Search(daemon, conditions.wait_for, after)
+        self.ports = PortWatch(registry, daemon, conditions.port)
         self.began = time.monotonic()
-        self.searched, self.chunks = after, -1  # how far the search has come
-        self.match: Line | None = None
-        self.matched_at = self.hold_until = NEVER
-        self.match_is_old = False
         self.prompt = self.output.shown_prompt  # not new output, until it changes
-        self.first_output_at = NEVER
-        self.ports: Ports | None = None
-        self.poll_at = self.began
-        self.port_holds = self.port_is_foreign = False
+        self.first_output_at: float | None = None
+        self.last_look = False
 
     def run(self, check: Callable[[], Outcome | None], timeout: float) -> Steps[Outcome]:
         self.output.waiters += bool(self.conditions.wait_for)
         try:
             while True:
-                self.search()
+                self.search.update()
+                self.last_look = self.loop.expired(self.began + timeout)
                 outcome = check() if self.daemon.running else Outcome.ENDED
-                if outcome:
-                    return outcome
-                if self.registry.loop.expired(self.began + timeout):
-                    self.hold_until = self.matched_at = self.poll_at = 0  # no time is left to read on
-                    return check() or Outcome.TIMED_OUT
+                if outcome or self.last_look:
+                    return outcome or Outcome.TIMED_OUT
                 yield
         finally:
             self.output.waiters -= bool(self.conditions.wait_for)
 
-    def quiet_for(self, seconds: float) -> bool:
-        return self.reached(max(self.output.printed_at, self.began) + seconds)
+    def unmet(self) -> list[str]:
+        pattern, port, _, _ = self.conditions
+        unmet = ["wait_for to match"] if pattern and not self.search.match else []
+        return [*unmet, f"port {port}"] if port and not self.ports.open_since else unmet
 
-    def look_back(self) -> None:
-        """Search what was printed before the call. A match there may be an earlier edit's."""
-        self.search()
-        self.match_is_old = bool(self.match)
-        self.hold_until = self.began + QUIET
-
-    def search(self) -> None:
-        pattern, log = self.conditions.wait_for, self.output.log
-        if not pattern or self.chunks == self.output.chunks or (self.match and not self.match_is_old):
-            return
-        if self.hold_until == self.began + QUIET:
-            self.hold_until = time.monotonic() + PATIENCE  # more output: a newer match may follow
-        lines = log.lines(max(self.searched, self.match[0] if self.match else 0), spilled=True)
-        self.searched, self.chunks = max(log.total, self.after), self.output.chunks
-        found = matching(pattern, (text for _, text in lines))
-        if found:
-            self.match, self.matched_at, self.match_is_old = lines[found[-1]], time.monotonic(), False
-            self.daemon.match = (pattern, self.match)
-
-    def poll_ports(self) -> bool:
-        """Look again, if it is time. Nothing announces a new listener, so this is the one thing we poll."""
-        if not self.reached(self.poll_at):
-            return False
-        began = time.monotonic()
-        self.ports = Ports([self.daemon], self.conditions.port)
-        # Less often the longer it takes, the more calls there are, and the longer we have waited.
-        now, calls = time.monotonic(), len(self.registry.loop.tasks)
-        self.poll_at = now + (now - began) * calls + min((now - self.began) / 30, 0.1)
-        self.registry.loop.wake(self.poll_at)
-        return True
-
-    def port_is_open(self, port: int) -> bool:
-        if not self.poll_ports() or not self.ports:
-            return False
-        if port in self.ports.of(self.daemon):
-            return True
-        if not self.ports.on(port):
-            self.daemon.busy_ports.discard(port)
-        if not self.ports.on(port) or port in self.daemon.busy_ports:
-            return False
-        # It was free, and has opened under another owner. That counts (Docker), unless this second look
-        # finds another of our daemons there, or a child of this one that was too young for the first.
-        ours = Ports(self.registry.daemons.values(), port)
-        owners = {ours.owners.get(listener.pid) for listener in ours.on(port)}
-        self.port_is_foreign = owners == {None}
-        return self.port_is_foreign
+    def has_read_on(self, start: float, quiet: float, most: float) -> bool:
+        """Whether the output has paused since `start`, or has gone on for as long as we give it."""
+        return self.last_look or self.loop.reached(min(max(self.output.printed_at, start) + quiet, start + most))
 
     def conditions_met(self) -> Outcome | None:
-        pattern, port, until_exit, _ = self.conditions
-        self.port_holds = not port or self.port_holds or self.port_is_open(port)
-        if (pattern and not self.match) or not self.port_holds:
-            if not self.quiet_for(PATIENCE):
+        search = self.search
+        if self.conditions.port:
+            self.ports.update(self.last_look)
+        if self.unmet():
+            if not self.loop.reached(max(self.output.printed_at, self.began) + PATIENCE):
                 return None
             if self.output.errors.unshown(self.after):
                 return Outcome.ERRORS
-            taken = port and not self.port_holds and self.ports and self.ports.on(port) and self.ports.of(self.daemon)
-            return Outcome.PORT_TAKEN if taken else None
-        if until_exit and self.daemon.code is None:
+            return Outcome.PORT_TAKEN if self.ports.is_taken and not self.ports.open_since else None
+        if self.conditions.until_exit and self.daemon.code is None:
             return None
-        if self.match and self.match_is_old:
-            if not self.reached(self.hold_until):
+        if search.match and search.is_old:
+            held_until = search.stirred_at + PATIENCE if search.stirred_at else self.began + QUIET
+            if not self.last_look and not self.loop.reached(held_until):
                 return None
-            number, errors = self.match[0], self.output.errors.after(self.match[0] - 1)
-            overtaken = errors and errors[0].first > number and not all(error.shown for error in errors)
-            return Outcome.ERRORS if overtaken else Outcome.MET
-        read_on = self.match and not self.quiet_for(BURST_GAP) and not self.reached(self.matched_at + QUIET)
-        return None if read_on else Outcome.MET
+            errors = self.output.errors.after(search.match[0] - 1)
+            if errors and errors[0].first > search.match[0] and not all(error.shown for error in errors):
+                return Outcome.ERRORS  # the old success has been overtaken
+        elif search.match and not self.has_read_on(search.matched_at, BURST_GAP, QUIET):
+            return None
+        return self.listening() if self.conditions.port else Outcome.MET
 
     def listening(self) -> Outcome | None:
-        return Outcome.MET if self.poll_ports() and self.ports and self.ports.of(self.daemon) else None
+        self.ports.update(self.last_look)
+        if not self.ports.open_since or not self.has_read_on(self.ports.open_since, BANNER_GAP, BURST_GAP):
+            return None
+        return Outcome.MET if self.ports.update(now=True) else None  # a reloader may have closed it since
 
     def output_settled(self) -> Outcome | None:
-        if self.first_output_at == NEVER and self.chunks != self.output.chunks:
-            self.chunks = self.output.chunks
-            if any(line != self.prompt for line in self.output.log.lines(self.after)):
-                self.first_output_at = time.monotonic()
-        if self.first_output_at == NEVER:
-            return None
-        done = self.quiet_for(QUIET) or self.reached(min(self.first_output_at + PATIENCE, self.hold_until))
-        return Outcome.MET if done else None
+        if not self.first_output_at and any(line != self.prompt for line in self.output.log.lines(self.after)):
+            self.first_output_at = time.monotonic()
+        return Outcome.MET if self.first_output_at and self.has_read_on(self.first_output_at, QUIET, PATIENCE) else None
 
 
 # ======================================================================================
@@ -1896,7 +1939,8 @@ def split_words(text: str) -> list[str]:
     import shlex
 
     lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", "\\".replace(os.sep, "")
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = lexer.escape.replace(os.sep, "")  # on Windows a backslash belongs to a path
     return list(lexer)
 
 
@@ -2006,8 +2050,51 @@ def state_of(daemon: Daemon) -> str:
     return f"has ended ({ending(daemon)})"
 
 
-def urls_of(daemon: Daemon, ports: Ports) -> str:
-    return shorten(" ".join(map(url_of, ports.of(daemon).values())), 1000)
+def whereabouts(daemon: Daemon, ports: Ports) -> tuple[str, str]:
+    """A living process of the daemon, and its URLs."""
+    living = [pid for pid, owner in ports.owners.items() if owner is daemon]
+    pid = living[0] if living and daemon.code is not None else daemon.pid
+    return f"pid {pid}" if pid else "starting", shorten(" ".join(map(url_of, ports.of(daemon).values())), 1000)
+
+
+def path_used(spec: Spec) -> str:
+    if "PATH" in spec.env:
+        return "The PATH used was the one in env."
+    return f"PATH was {one_line(os.environ.get('PATH', os.defpath), 2000)}"
+
+
+def spawn_problem(error: Exception, spec: Spec) -> str:
+    program = spec.command[0]
+    if not isinstance(error, OSError) or error.filename != program:
+        return one_line(error, 600)
+    problem = f"cannot run {one_line(program)}: {error.strerror}."
+    if isinstance(error, PermissionError):
+        return f"{problem} It is not executable, or the workdir cannot be entered."
+    if not isinstance(error, FileNotFoundError):
+        return problem
+    if spec.program_is_in([""] if os.path.dirname(program) else os.get_exec_path(spec.environment())):
+        return f"{problem} The file exists, so check its #! line, and that its line endings are not CRLF."
+    return f"command not found: {one_line(program)}. {path_used(spec)}"
+
+
+def list_entry(daemon: Daemon, ports: Ports) -> str:
+    output, details, urls = daemon.output, ["stopped", ending(daemon)], ""
+    floods = daemon.running and output.floods
+    if daemon.running or (daemon.stop_asked and daemon.state is not State.GONE):
+        pid, urls = whereabouts(daemon, ports)
+        seconds = int(time.monotonic() - daemon.changed_at)
+        details = ["running", pid, f"up {seconds}s" if seconds < 120 else f"up {seconds // 60}m"]
+        details += ["being stopped" * daemon.stop_asked, "flooding" * floods]
+    counts = {
+        "line": output.log.total - output.shown,
+        "error": 0 if floods else len(output.errors.unshown(daemon.after)),
+    }
+    details += [plural(count, f"unshown {noun}") for noun, count in counts.items() if count]
+    command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
+    return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
+
+
+# ---- Showing output
 
 
 def footer(daemon: Daemon, since: int) -> str:
@@ -2018,7 +2105,7 @@ def footer(daemon: Daemon, since: int) -> str:
 
 def show(output: Output, rows: list[Row], filtered: bool = False) -> list[str]:
     """The rows as lines of a reply. This is the one place where output comes to count as shown."""
-    seen = [row for row in rows if row.repeats or row.text == "library frames"]
+    seen = [row for row in rows if row.repeats or row.text == FOLDED]
     for error in output.errors.unshown(seen[0].first - 1) if seen else ():
         error.shown = any(row.first <= error.cause <= row.last for row in seen)
     if seen and not filtered:
@@ -2032,21 +2119,196 @@ def dropped_remark(log: Log, after: int) -> list[Row]:
     return [Row(after + 1, log.dropped, "dropped from the buffer", 0)] if after < log.dropped else []
 
 
-def excerpt(
-    output: Output, after: int, room: int, most: int, match: Line | None = None, end: float = NEVER
-) -> list[str]:
-    """The lines after `after`, with library frames folded. Errors are the last to be left out."""
-    log = output.log
-    errors = [error for error in output.errors.after(after) if error.first <= end]
-    error_rows = {row.first: row for error in errors for row in error.rows if row.last > after}
-    error_rows.update({match[0]: Row(match[0], *match)} if match else {})
-    rescued = sorted(row for row in error_rows.values() if row.first <= log.dropped)
-    lines = [line for line in log.lines(max([after, *(row.last for row in rescued)])) if line[0] <= end]
-    rows = rescued + fold_frames(fold_repeats(lines))
+def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None = None) -> list[str]:
+    """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
+    log = daemon.output.log
+    errors = [error for error in daemon.output.errors.after(after) if error.first <= daemon.last]
+    urgent = {row.first: row for error in errors for row in error.rows if row.last > after}
+    rescued = sorted(row for row in urgent.values() if row.first <= log.dropped)
+    lines = log.lines(rescued[-1].last if rescued else after)
+    rows = rescued + fold_frames(fold_repeats(line for line in lines if line[0] <= daemon.last))
+    if match and not any(row.first <= match[0] <= row.last for row in rows):  # dropped, or overwritten
+        rows = sorted([*rows, Row(match[0], *match)])
     causes = {match[0] if match else 0, *(error.cause for error in errors)}
     remark = dropped_remark(log, after)
-    rows = fit(rows, room - size(remark), lambda r: (r.first not in causes, r.first not in error_rows, -r.first), most)
-    return show(output, remark + rows)
+    rows = fit(rows, room - size(remark), lambda r: (r.first not in causes, r.first not in urgent, -r.first), most)
+    return show(daemon.output, remark + rows)
+
+
+def room_for_output(registry: Registry, *used: str) -> int:
+    """The bytes that a reply has left, with some set aside for its notices."""
+    return MAX_REPLY_BYTES - size(used) - (MAX_NOTICE_BYTES if registry.untold_endings() else ONE_NOTICE_BYTES)
+
+
+def with_output(
+    registry: Registry, daemon: Daemon, head: list[str], after: int, most: int, match: Line | None = None
+) -> str:
+    daemon.end_told = not daemon.running
+    end = footer(daemon, daemon.output.log.total)
+    return "\n".join([*head, *excerpt(daemon, after, room_for_output(registry, *head, end), most, match), end])
+
+
+def lines_view(daemon: Daemon, room: int, tail: int, since: int | None, grep: Pattern[str] | None, context: int) -> str:
+    log = daemon.output.log
+    rows = everything = fold_repeats(log.lines(since or 0))
+    if grep:
+        rows, end = [], 0
+        for index in matching(grep, (row.text for row in everything)):
+            start, end = max(end, index - context), index + context + 1
+            rows += everything[start:end]
+    remark = dropped_remark(log, since or 0) if since is not None or len(rows) < tail else []
+    if not rows:
+        head = "No logs available" + (": no line matches grep" if everything else "")
+        return "\n".join([head, *map(str, remark), footer(daemon, log.total)])
+    if since is None:
+        page, resume = fit(rows[-tail:], room, lambda row: -row.first), log.total
+    else:
+        page = fit(rows, room, lambda row: row.first, tail)
+        resume = log.total if page[-1].repeats else page[-2].last
+    daemon.end_told = daemon.end_told or (not daemon.running and page[-1] is everything[-1])
+    return "\n".join(["Daemon logs:", *show(daemon.output, remark + page, filtered=bool(grep)), footer(daemon, resume)])
+
+
+def errors_view(daemon: Daemon, room: int, tail: int, since: int | None, grep: Pattern[str] | None) -> str:
+    book, total = daemon.output.errors, daemon.output.log.total
+    errors = book.after(since or 0)
+    if grep:
+        texts = [(error, row.text) for error in errors for row in error.rows if row.repeats]
+        errors = list(dict.fromkeys(texts[index][0] for index in matching(grep, (text for _, text in texts))))
+    remarks = [f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]"] if book.unsearched else []
+    if not errors:
+        head = "No errors found. This is a heuristic: the plain log is the whole truth."
+        return "\n".join([head, *remarks, footer(daemon, total)])
+    blocks: dict[Error, list[str]] = {}
+    for error in (errors[::-1] if since is None else errors)[:tail]:
+        age = "already shown" if error.shown else "new"
+        age = "from before the last restart" if error.last <= daemon.after else age
+        times = f", {error.count} times, the latest" if error.count > 1 else ""
+        block = [f"Error ({age}){times} at line {error.cause}:", *map(str, error.rows)]
+        room -= size(block)
+        if room < 0:
+            break
+        blocks[error], error.shown = block, True
+    rest = [error for error in errors if error not in blocks]
+    if rest:
+        remarks.append(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
+    lines = [line for error in errors for line in blocks.get(error, ())]
+    resume = max(error.last for error in blocks) if rest and since is not None else total
+    return "\n".join(["Daemon logs:", *lines, *remarks, footer(daemon, resume)])
+
+
+def notices(registry: Registry, room: int) -> list[str]:
+    """The news that no reply has told. What does not fit waits for the next reply."""
+    lines: list[str] = []
+    endings = registry.untold_endings()
+    for index, daemon in enumerate(endings):
+        head = f"Notice: daemon {daemon.name} ended by itself ({ending(daemon)})."
+        share = min((room - size(lines)) // min(len(endings) - index, 4), MAX_NOTICE_BYTES) - size([head])
+        if share > 200:
+            daemon.end_told = True
+            after = max(daemon.after, min(daemon.output.shown, daemon.last - 3))  # a few lines, even if shown
+            lines += [head, *excerpt(daemon, after, share, 2 * FEW_LINES)]
+    for name, daemon in registry.daemons.items():
+        output, file = daemon.output, daemon.output.file
+        if file and file.problem and size(lines) + ONE_NOTICE_BYTES <= room:
+            lines.append(f"Notice: cannot write the log file of daemon {name} ({file.problem}); it runs on.")
+            file.problem = ""
+        if daemon.running and not output.floods and size(lines) + ONE_NOTICE_BYTES <= room:
+            errors = output.errors.unshown(max(daemon.after, output.announced))
+            if errors:
+                news = plural(len(errors), "new error")
+                lines.append(f"Notice: daemon {name} has logged {news}; see daemonize_logs with errors: true.")
+                output.announced = errors[-1].last
+    return lines
+
+
+# ---- The reply to a wait
+
+
+class Report:
+    """What start, restart, wait and input say once their wait is over: the verdict, then the evidence."""
+
+    def __init__(self, registry: Registry, wait: Wait, outcome: Outcome) -> None:
+        self.registry, self.wait, self.daemon, self.outcome = registry, wait, wait.daemon, outcome
+        pid, urls = whereabouts(self.daemon, Ports([self.daemon])) if self.daemon.running else ("", "")
+        # This always ends its line, so that no full stop sticks to a URL.
+        self.status = f"{pid}, listening on {urls}" if urls else f"{pid}, not listening yet"
+
+    def text(self, success: str, failure: str, *notes: str) -> str:
+        """Begins with `success` if all went as asked; if the wait failed, is raised behind `failure`."""
+        wait, daemon, problem = self.wait, self.daemon, self.problem()
+        timed_out = self.outcome is Outcome.TIMED_OUT and wait.conditions.given
+        if problem:
+            head = f"{failure}: {problem}"
+        elif timed_out:
+            head = f"Daemon is still running: {self.status}"
+        elif daemon.running and not wait.conditions.until_exit:
+            head = success
+        elif daemon.running:
+            head = f"Daemon finished with exit code 0. What it left behind is still running: {self.status}"
+        else:
+            head = "Daemon finished with exit code 0."
+            head += "" if daemon.tracks_detached else " A process that it detached would not be tracked here."
+        lines = list(filter(None, [head, self.match(), *self.holders(), self.new_errors(), *notes]))
+        most = EXCERPT_LINES if not timed_out else 2 * FEW_LINES if problem else FEW_LINES
+        text = with_output(self.registry, daemon, lines, wait.after, most, wait.search.match)
+        if problem:
+            raise Failure(text)
+        return text
+
+    def problem(self) -> str:
+        wait, daemon, unmet = self.wait, self.daemon, self.wait.unmet()
+        waiting = f" while waiting for {' and '.join(unmet)}" if unmet else ""
+        alive = f"It is still running: {self.status}"
+        if daemon.stop_asked:
+            return f"it was stopped by another call{waiting}."
+        if not daemon.running and (unmet or daemon.code != 0 or daemon.keeper_lost):
+            return f"it ended ({ending(daemon)}){waiting}." + (f" {path_used(daemon.spec)}" * (daemon.code == 127))
+        if self.outcome is Outcome.ERRORS:
+            return f"it logged an error{waiting or ' after the match'}. {alive}"
+        if self.outcome is Outcome.PORT_TAKEN:
+            return f"port {wait.conditions.port} is not this daemon's. {alive}"
+        if self.outcome is Outcome.TIMED_OUT and unmet:
+            why = "the server is closing" if wait.loop.closing_at < NEVER else f"{time.monotonic() - wait.began:.1f} s"
+            return f"timed out ({why}){waiting}. {alive}"
+        return ""
+
+    def match(self) -> str:
+        search = self.wait.search
+        if search.match:
+            doubt = ", which was printed before the call and may be an earlier edit's" * search.is_old
+            return f"wait_for matched line {search.match[0]}{doubt}."
+        if search.pattern and self.outcome is not Outcome.ERRORS:
+            earlier = [line for line in self.daemon.output.log.lines(self.daemon.after) if line[0] <= self.wait.after]
+            for index in matching(search.pattern, (text for _, text in earlier))[-1:]:
+                return f"Line {earlier[index][0]} matched earlier, but only later lines count."
+        return ""
+
+    def holders(self) -> Iterator[str]:
+        """Name whoever else has the port that was asked for, or that the daemon failed over."""
+        wait, daemon, port = self.wait, self.daemon, self.wait.conditions.port
+        suspects = {port} if port and (self.outcome is not Outcome.MET or wait.ports.is_foreign) else set()
+        if self.outcome in (Outcome.ENDED, Outcome.ERRORS):
+            lines = daemon.output.log.lines(max(wait.after, daemon.output.log.total - EXCERPT_LINES))
+            clashes = [text for _, text in lines if re.search(r"(?i)EADDRINUSE|\bin use\b", text)]
+            if clashes:  # the message often leaves the number out
+                words = " ".join([*clashes, *daemon.spec.command, *daemon.spec.env.values()])
+                suspects.update(number for number in map(int, re.findall(r"\b\d{2,5}\b", words)) if number >= 80)
+        if not suspects:
+            return
+        ports = Ports(self.registry.daemons.values(), port, strangers=True)
+        doubt = " This daemon does not hold it, so the service may not be ready." * wait.ports.is_foreign
+        for port in sorted(port for port in suspects if ports.on(port) and port not in ports.of(daemon))[:3]:
+            pid = max(listener.pid for listener in ports.on(port))
+            who = f"daemon {ports.owners[pid].name}" if pid in ports.owners else "another process"
+            program = f" ({one_line(os.fsdecode(ports.table()[pid][4]), 60)})" if pid and pid in ports.table() else ""
+            yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{doubt}"
+
+    def new_errors(self) -> str:
+        errors = self.daemon.output.errors.unshown(self.wait.after)
+        if not errors or self.outcome is Outcome.ERRORS or self.daemon.code:
+            return ""  # the verdict has said so
+        return f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].cause}."
 
 
 # ---- Handlers
@@ -2065,19 +2327,14 @@ class Tools:
             text, is_error = reply if isinstance(reply, str) else (yield from reply), False
         except Failure as failure:
             text, is_error = str(failure), True
-        room = MAX_REPLY_BYTES - size([text])
-        return "\n".join([text, *self.notices(room if room > 0 else MAX_NOTICE_BYTES)]), is_error
+        room = MAX_REPLY_BYTES - size([text])  # only a long list is ever past the limit
+        return "\n".join([text, *notices(self.registry, room if room > 0 else MAX_NOTICE_BYTES)]), is_error
 
-    def describe(self) -> list[dict[str, object]]:
-        return [
-            {
-                "name": name,
-                "description": f"{tool.description} {self.policy if tool.handler is Tools.start else ''}".rstrip(),
-                "inputSchema": tool.schema(),
-                "annotations": {"readOnlyHint": tool.read_only},
-            }
-            for name, tool in TOOLS.items()
-        ]
+    def latest_line(self, given: dict[str, object]) -> str:
+        """For progress reports, which people see and models do not: it does not count as shown."""
+        daemon = self.registry.daemons.get(str(given.get("name")))
+        lines = daemon.output.log.lines(max(daemon.after, daemon.output.log.total - ROWS)) if daemon else []
+        return next((shorten(text, 200) for _, text in reversed(lines) if text), "no output yet")
 
     def find(self, name: str) -> Daemon:
         if name in self.registry.daemons:
@@ -2085,163 +2342,8 @@ class Tools:
         names = shorten(", ".join(sorted(self.registry.daemons)), 2000)
         raise Failure(f"daemon {name} not found. " + (f"Known daemons: {names}" if names else "There are none."))
 
-    def in_turn(self, name: str, steps: Steps[T]) -> Steps[T]:
-        try:
-            return (yield from self.registry.in_turn(name, steps))
-        except TimeoutError:
-            reason = "the server is closing, which stops it" if self.loop.closing_at < NEVER else "see daemonize_list"
-            raise Failure(f"daemon {name} has not finished starting or stopping; {reason}") from None
-
-    def room(self, *used: str) -> int:
-        """The bytes that a reply has left for output."""
-        notices = MAX_NOTICE_BYTES if self.registry.untold_endings() else 4 * MAX_NAME_CHARS + 150
-        return MAX_REPLY_BYTES - notices - size(used)
-
-    def notices(self, room: int) -> list[str]:
-        """The news that no reply has told. What does not fit waits for the next reply."""
-        lines: list[str] = []
-        endings = self.registry.untold_endings()
-        for index, daemon in enumerate(endings):
-            head = f"Notice: daemon {daemon.name} ended by itself ({ending(daemon)})."
-            share = (room - size(lines)) // min(len(endings) - index, 4) - size([head])
-            if share > 200:
-                daemon.end_told, output = True, daemon.output
-                after = max(daemon.after, min(output.shown, daemon.last - 3))
-                lines += [head, *excerpt(output, after, min(share, MAX_NOTICE_BYTES), 2 * FEW_LINES, end=daemon.last)]
-        for daemon in self.registry.daemons.values():
-            file = daemon.output.file
-            if file and file.problem:
-                line = f"Notice: cannot write the log file of daemon {daemon.name} ({file.problem}); it runs on."
-                if size([*lines, line]) <= room:
-                    file.problem = ""
-                    lines.append(line)
-            if not daemon.running or daemon.output.floods:
-                continue
-            errors = daemon.output.errors.unshown(max(daemon.after, daemon.output.announced))
-            news = f"{daemon.name} has logged {plural(len(errors), 'new error')}"
-            line = f"Notice: daemon {news}; see daemonize_logs with errors: true."
-            if errors and size([*lines, line]) <= room:
-                daemon.output.announced = errors[-1].last
-                lines.append(line)
-        return lines
-
-    def with_output(self, daemon: Daemon, head: list[str], after: int, most: int, match: Line | None = None) -> str:
-        daemon.end_told = not daemon.running
-        room = self.room(*head, footer(daemon, daemon.output.log.total))
-        lines = excerpt(daemon.output, after, room, most, match)
-        return "\n".join([*head, *lines, footer(daemon, daemon.output.log.total)])
-
-    def holders(self, daemon: Daemon, wanted: Iterable[int]) -> list[str]:
-        """Name whoever else listens on those ports."""
-        ports = Ports(self.registry.daemons.values(), daemon.conditions.port, strangers=True)
-        lines = []
-        for port in sorted({port for port in wanted if ports.on(port) and port not in ports.of(daemon)})[:3]:
-            pid = max(listener.pid for listener in ports.on(port))
-            program = f" ({one_line(os.fsdecode(ports.table()[pid][4]), 60)})" if pid in ports.table() else ""
-            who = f"daemon {ports.owners[pid].name}" if pid in ports.owners else "another process"
-            lines.append(f"Port {port} is held by {who}, " + (f"pid {pid}{program}." if pid else "pid unknown."))
-        return lines
-
-    def evidence(self, wait: Wait, outcome: Outcome) -> list[str]:
-        """What a reply adds to its verdict: the match, a port's holder, new errors."""
-        daemon, (pattern, port, _, _), log = wait.daemon, wait.conditions, wait.output.log
-        lines, suspects = [], [port] if port else []
-        if wait.match:
-            old = ", which was printed before the call and may be an earlier edit's" * wait.match_is_old
-            lines.append(f"wait_for matched line {wait.match[0]}{old}.")
-        elif pattern and outcome is Outcome.TIMED_OUT:
-            earlier = [line for line in log.lines(daemon.after) if line[0] <= wait.after]
-            for index in matching(pattern, (text for _, text in earlier))[-1:]:
-                lines.append(f"Line {earlier[index][0]} matched earlier, but only later lines count.")
-        if outcome in (Outcome.ENDED, Outcome.ERRORS):
-            clashes = [text for _, text in log.lines(wait.after) if re.search(r"(?i)EADDRINUSE|\bin use\b", text)]
-            if clashes:  # the message often leaves the number out
-                words = " ".join([*clashes, *daemon.spec.command, *daemon.spec.env.values()])
-                suspects += [n for n in map(int, re.findall(r"\b\d{2,5}\b", words)) if n >= 80]
-        if suspects and (outcome is not Outcome.MET or wait.port_is_foreign):
-            held = self.holders(daemon, suspects)
-            doubt = " This daemon does not hold it, so the service may not be ready." * (outcome is Outcome.MET)
-            lines += [line + doubt for line in held]
-        errors = wait.output.errors.unshown(wait.after)
-        if errors and outcome in (Outcome.MET, Outcome.TIMED_OUT):
-            lines.append(f"Its output has {plural(len(errors), 'new error')}, the latest at line {errors[-1].cause}.")
-        return lines
-
-    def verdict(self, wait: Wait, outcome: Outcome, success: str, failure: str, *notes: str) -> str:
-        """The reply to a wait, in which `success` or `failure` begins the first line."""
-        daemon, conditions, most = wait.daemon, wait.conditions, EXCERPT_LINES
-        unmet = ["wait_for to match"] * bool(conditions.wait_for and not wait.match)
-        unmet += [f"port {conditions.port}"] * bool(conditions.port and not wait.port_holds)
-        waiting = f" while waiting for {' and '.join(unmet)}" if unmet else ""
-        urls = urls_of(daemon, Ports([daemon])) if daemon.running else ""
-        alive = f"still running (pid {daemon.pid}), " + (f"listening on {urls}" if urls else "not listening")
-        if not daemon.running and daemon.stop_asked:
-            is_error, head = True, f"it was stopped by another call{waiting}."
-        elif not daemon.running and (daemon.code != 0 or daemon.keeper_lost):
-            is_error, head = True, f"it ended ({ending(daemon)}){waiting}."
-            head += " " + path_used(daemon.spec) if daemon.code == 127 else ""
-        elif not daemon.running or (conditions.until_exit and outcome is Outcome.MET):
-            is_error, head = bool(unmet), f"finished with exit code 0{waiting}."
-            head = f"it {head}" if unmet else f"Daemon {head}"
-            head += f" What it left behind is {alive}." if daemon.running else ""
-            head += "" if daemon.tracks_detached else " A process that it detached would not be tracked here."
-        elif outcome is Outcome.ERRORS:
-            is_error, head = True, f"it logged an error{waiting or ' after the match'}. It is {alive}."
-        elif outcome is Outcome.PORT_TAKEN:
-            is_error, head = True, f"port {conditions.port} is not this daemon's. It is {alive}."
-        elif outcome is Outcome.TIMED_OUT and conditions.given:
-            why = "the server is closing" if self.loop.closing_at < NEVER else f"{time.monotonic() - wait.began:.3g} s"
-            is_error, head = bool(unmet), f"timed out ({why}){waiting}. It is {alive}."
-            head, most = (head, 2 * FEW_LINES) if unmet else (f"Daemon is {alive}, after the wait ({why}).", FEW_LINES)
-        else:
-            listening = f"listening on {urls}" if urls else "not listening yet"
-            is_error, head = False, success.replace("{}", f"pid {daemon.pid}, {listening}")
-        lines = [f"{failure}: {head}" if is_error else head, *self.evidence(wait, outcome), *notes]
-        text = self.with_output(daemon, lines, wait.after, most, wait.match)
-        if is_error:
-            raise Failure(text)
-        return text
-
-    def launch(self, name: str, spec: Spec, conditions: Conditions, restart: bool) -> Steps[str]:
-        failure = f"failed to start daemon {name}"
-        if objection := self.policy.objection(spec):  # on a restart too: a link may lead elsewhere by now
-            raise Failure(f"{failure}: {objection}. {self.policy}")
-        try:
-            if not os.path.isdir(spec.workdir):
-                raise OSError(f"workdir {one_line(spec.workdir)} does not exist, or is not a directory")
-            daemon, is_new = yield from self.in_turn(name, self.registry.start(name, spec, conditions, restart))
-        except (OSError, UnicodeError) as error:
-            raise Failure(f"{failure}: {spawn_problem(error, spec)}") from None
-        if daemon.spec[:3] != spec[:3]:
-            raise Failure(
-                f"{failure}: that name is in use by {one_line(' '.join(daemon.spec.command))}, with another"
-                " command, workdir or env. Call daemonize_stop first, or choose another name."
-            )
-        wait = Wait(self.registry, daemon, conditions, daemon.after)
-        success = "Daemon started successfully: {}"
-        if not is_new:
-            success = "Daemon already running, so nothing was started: {}"
-            success += ". To change pty, stop it first." * (spec.pty != daemon.spec.pty)
-            if daemon.match and daemon.match[0] == conditions.wait_for:
-                wait.match = daemon.match[1]  # its line may have left the buffer long ago
-        default = DEFAULT_TIMEOUT if conditions.given else PATIENCE * is_new
-        check = wait.conditions_met if conditions.given else wait.listening
-        outcome = yield from wait.run(check, default if conditions.timeout is None else conditions.timeout)
-        wait.after = wait.after if is_new else max(wait.after, daemon.output.shown)
-        file = daemon.output.file
-        notes = [f"Log file: {one_line(file.path, 1000)}"] if file and (file.file or not file.problem) else []
-        return self.verdict(wait, outcome, success, failure, *notes)
-
-    def start(
-        self,
-        name: str,
-        command: list[str],
-        workdir: str,
-        env: dict[str, str] | None = None,
-        pty: bool = False,
-        **rest: Any,
-    ) -> Steps[str]:
-        spec = Spec(command, workdir, env or {}, pty)
+    def start(self, name: str, command: list[str], workdir: str, **rest: Any) -> Steps[str]:
+        spec = Spec(command, workdir, rest.pop("env", {}), rest.pop("pty", False))
         if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path()]):
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
         return self.launch(name, spec, Conditions(**rest), restart=False)
@@ -2251,39 +2353,70 @@ class Tools:
         conditions = Conditions(**rest) if Conditions(**rest).given else old.conditions._replace(**rest)
         return self.launch(name, old.spec, conditions, restart=True)
 
+    def launch(self, name: str, spec: Spec, conditions: Conditions, restart: bool) -> Steps[str]:
+        failure = f"failed to start daemon {name}"
+        if objection := self.policy.objection(spec):  # on a restart too: a link may lead elsewhere by now
+            raise Failure(f"{failure}: {objection}. {self.policy}")
+        if not os.path.isdir(spec.workdir):
+            raise Failure(f"{failure}: workdir {one_line(spec.workdir)} does not exist, or is not a directory")
+        try:
+            daemon, is_new = yield from self.registry.in_turn(
+                name, self.registry.start(name, spec, conditions, restart)
+            )
+        except (OSError, UnicodeError) as error:
+            raise Failure(f"{failure}: {spawn_problem(error, spec)}") from None
+        if not daemon.spec.same_as(spec):
+            raise Failure(
+                f"{failure}: that name is in use by {one_line(' '.join(daemon.spec.command))}, with another"
+                " command, workdir or env. Call daemonize_stop first, or choose another name."
+            )
+        wait = Wait(self.registry, daemon, conditions, daemon.after)
+        if daemon.match and daemon.match[0] == conditions.wait_for:
+            wait.search.match = daemon.match[1]  # its line may have left the buffer long ago
+        check = wait.conditions_met if conditions.given else wait.listening
+        outcome = yield from wait.run(
+            check, conditions.limit(DEFAULT_TIMEOUT if conditions.given else PATIENCE * is_new)
+        )
+        success, notes, file = "Daemon started successfully", [], daemon.output.file
+        if not is_new:
+            success, failure = "Daemon already running", f"daemon {name} is already running"
+            wait.after = max(wait.after, daemon.output.shown)
+            notes.append("To change pty, stop it first." * (spec.pty != daemon.spec.pty))
+        if file and file.path:
+            notes.append(f"Log file: {one_line(file.path, 1000)}")
+        report = Report(self.registry, wait, outcome)
+        return report.text(f"{success}: {report.status}", failure, *notes)
+
     def wait(self, name: str, since: int | None = None, **rest: Any) -> Steps[str]:
-        conditions = Conditions(**rest)
-        timeout = DEFAULT_TIMEOUT if conditions.timeout is None else conditions.timeout
-        deadline = time.monotonic() + timeout
-        self.find(name)
+        conditions, began = Conditions(**rest), time.monotonic()
+        timeout = conditions.limit(DEFAULT_TIMEOUT)
         yield from self.loop.until(partial(self.registry.settled, name), timeout)  # behind a restart, say
         daemon = self.find(name)
-        after = max(daemon.output.shown, daemon.after) if since is None else min(since, daemon.output.log.total + 1)
+        after = daemon.unshown_after if since is None else min(since, daemon.output.log.total + 1)
         wait = Wait(self.registry, daemon, conditions, after)
-        if conditions.given:
-            wait.look_back()
+        wait.search.look_back()
         check = wait.conditions_met if conditions.given else wait.output_settled
-        outcome = yield from wait.run(check, deadline - wait.began)
-        success = "Wait is over." if not conditions.port else "Wait is over: {}"
+        outcome = yield from wait.run(check, timeout - (wait.began - began))
+        report = Report(self.registry, wait, outcome)
+        success = f"Port {conditions.port} is open: {report.status}" if conditions.port else ""
         if not conditions.given:
             success = "New output; quiet need not mean finished." if outcome is Outcome.MET else "No new output."
-        return self.verdict(wait, outcome, success, f"wait for daemon {name} failed")
+        return report.text(success, f"wait for daemon {name} failed")
 
     def input(self, name: str, text: str, enter: bool = True, eof: bool = False) -> Steps[str]:
-        daemon, failure = self.find(name), f"cannot send input to daemon {name}"
-        after, total = max(daemon.output.shown, daemon.after), daemon.output.log.total
-        prompt = daemon.output.log.lines(total)
+        daemon = self.find(name)
+        after, wait = daemon.unshown_after, Wait(self.registry, daemon, Conditions(), daemon.output.log.total)
+        wait.prompt = next(iter(daemon.output.log.lines(wait.after)), wait.prompt)  # only what follows is an answer
         problem = f"it {state_of(daemon)}"
         if daemon.running:
             problem = yield from daemon.write(self.loop, text.replace("\r\n", "\n") + "\n" * enter, eof)
         if problem:
-            raise Failure(self.with_output(daemon, [f"{failure}: {problem}."], after, FEW_LINES))
-        wait = Wait(self.registry, daemon, Conditions(), total)
-        wait.prompt = prompt[0] if prompt else wait.prompt  # only what follows the input answers it
-        outcome = yield from wait.run(wait.output_settled, PATIENCE)
+            head = f"cannot send input to daemon {name}: {problem}."
+            raise Failure(with_output(self.registry, daemon, [head], after, FEW_LINES))
+        outcome = yield from wait.run(wait.output_settled, time.monotonic() - wait.began + PATIENCE)
         wait.after = after
         success = "Input sent." if outcome is Outcome.MET else "Input sent; no output has followed yet."
-        return self.verdict(wait, outcome, success, f"input was sent to daemon {name}")
+        return Report(self.registry, wait, outcome).text(success, f"input was sent to daemon {name}")
 
     def stop(self, name: str) -> Steps[str]:
         def steps() -> Steps[tuple[Daemon, bool, int]]:
@@ -2293,132 +2426,30 @@ class Tools:
             daemon.listed = False
             return daemon, was_running, total
 
-        daemon, was_running, after = yield from self.in_turn(name, steps())
-        head = f"Daemon {'stopped successfully' if was_running else 'already stopped'}"
-        if not was_running:
-            after = after if daemon.stop_asked or daemon.end_told else max(daemon.after, daemon.output.shown)
-            head += "" if daemon.stop_asked else f" ({ending(daemon)})"
-        elif daemon.forced:
+        daemon, was_running, after = yield from self.registry.in_turn(name, steps())
+        head = "Daemon stopped successfully" if was_running else "Daemon already stopped"
+        if was_running and daemon.forced:
             head += f", by force: it took {daemon.forced}"
+        elif not daemon.stop_asked:
+            head, after = f"{head} ({ending(daemon)})", daemon.unshown_after
         daemon.end_told = True
-        return self.with_output(daemon, [head], after, FEW_LINES) if daemon.output.log.lines(after) else head
+        return with_output(self.registry, daemon, [head], after, FEW_LINES) if daemon.output.log.lines(after) else head
 
     def overview(self) -> str:
         daemons = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.listed]
         if not daemons:
             return "No daemons running"
-        lines, ports = ["Running daemons:"], Ports(daemons)
-        for daemon in daemons:
-            if daemon.running or (daemon.stop_asked and daemon.state is not State.GONE):
-                seconds = int(time.monotonic() - daemon.changed_at)
-                uptime = f"up {seconds}s" if seconds < 120 else f"up {seconds // 60}m"
-                details = ["running", f"pid {daemon.pid}" if daemon.pid else "starting", uptime]
-                details += [urls_of(daemon, ports), "being stopped" * daemon.stop_asked]
-            else:
-                details = ["stopped", ending(daemon)]
-            output = daemon.output
-            errors = [] if daemon.running and output.floods else output.errors.unshown(daemon.after)
-            counts = {"line": output.log.total - output.shown, "error": len(errors)}
-            details.append("flooding" * (daemon.running and output.floods))
-            details += [plural(count, f"unshown {noun}") for noun, count in counts.items() if count]
-            command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
-            lines.append(f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, details))}")
-        return "\n".join(lines)
+        ports = Ports(daemons)
+        return "\n".join(["Running daemons:", *(list_entry(daemon, ports) for daemon in daemons)])
 
-    def logs(
-        self,
-        name: str,
-        tail: int = 100,
-        since: int | None = None,
-        grep: Pattern[str] | None = None,
-        context: int = 0,
-        errors: bool = False,
-    ) -> str:
-        daemon = self.find(name)
-        log = daemon.output.log
+    def logs(self, name: str, tail: int = 100, context: int = 0, errors: bool = False, **rest: Any) -> str:
+        daemon, since, grep = self.find(name), rest.get("since"), rest.get("grep")
         if not tail:
             return "No logs available"
+        room = room_for_output(self.registry, footer(daemon, daemon.output.log.total)) - 200  # heading and remarks
         if errors:
-            return self.errors_view(daemon, tail, since, grep)
-        rows = everything = fold_repeats(log.lines(since or 0))
-        if grep:
-            rows, end = [], 0
-            for index in matching(grep, (row.text for row in everything)):
-                start, end = max(end, index - context), index + context + 1
-                rows += everything[start:end]
-        chosen = rows[-tail:] if since is None else rows[:tail]
-        remark = dropped_remark(log, since or 0) if since is not None or len(rows) < tail else []
-        if not chosen:
-            head = "No logs available" + (": no line matches grep" if everything else "")
-            return "\n".join([head, *map(str, remark), footer(daemon, log.total)])
-        daemon.end_told = daemon.end_told or (not daemon.running and chosen[-1] is everything[-1])
-        room = self.room("Daemon logs:", *map(str, remark), footer(daemon, log.total), " " * 50)
-        chosen = fit(chosen, room, lambda row: -row.first if since is None else row.first)
-        last = max(row.last for row in chosen if row.repeats)
-        if last < rows[-1].last:  # a page with more behind it
-            rest = Row(min(row.first for row in rows if row.first > last), rows[-1].last, LEFT_OUT, 0)
-            chosen = [*(row for row in chosen if row.repeats), rest]
-        lines = show(daemon.output, remark + chosen, filtered=bool(grep))
-        return "\n".join(["Daemon logs:", *lines, footer(daemon, last if last < rows[-1].last else log.total)])
-
-    def errors_view(self, daemon: Daemon, tail: int, since: int | None, grep: Pattern[str] | None) -> str:
-        book, total = daemon.output.errors, daemon.output.log.total
-        errors = book.after(since or 0)
-        if grep:
-            texts = [(error, row.text) for error in errors for row in error.rows if row.repeats]
-            errors = list(dict.fromkeys(texts[i][0] for i in matching(grep, (text for _, text in texts))))
-        remarks = [f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]"] * bool(book.unsearched)
-        if not errors:
-            head = "No errors found. This is a heuristic: the plain log is the whole truth."
-            return "\n".join([head, *remarks, footer(daemon, total)])
-        room = self.room("Daemon logs:", *remarks, footer(daemon, total), " " * 80)
-        blocks: dict[Error, list[str]] = {}
-        for error in islice(reversed(errors) if since is None else errors, min(tail, len(errors))):
-            age = (
-                "from before the last restart"
-                if error.last <= daemon.after
-                else "already shown"
-                if error.shown
-                else "new"
-            )
-            times = f", {error.count} times, the latest" * (error.count > 1)
-            block = [f"Error ({age}){times} at line {error.cause}:", *map(str, error.rows)]
-            room -= size(block)
-            if room < 0:
-                break
-            blocks[error], error.shown = block, True
-        rest = [error for error in errors if error not in blocks]
-        if rest:
-            remarks.append(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
-        lines = [line for error in errors for line in blocks.get(error, ())]
-        resume = max(error.last for error in blocks) if rest and since is not None else total
-        return "\n".join(["Daemon logs:", *lines, *remarks, footer(daemon, resume)])
-
-    def latest_line(self, given: dict[str, object]) -> str:
-        """For progress reports, which people see and models do not: it does not count as shown."""
-        daemon = self.registry.daemons.get(str(given.get("name")))
-        lines = daemon.output.log.lines(max(daemon.after, daemon.output.log.total - ROWS)) if daemon else []
-        return next((shorten(text, 200) for _, text in reversed(lines) if text), "no output yet")
-
-
-def path_used(spec: Spec) -> str:
-    if "PATH" in spec.env:
-        return "The PATH used was the one in env."
-    return f"PATH was {one_line(os.environ.get('PATH', os.defpath), 2000)}"
-
-
-def spawn_problem(error: Exception, spec: Spec) -> str:
-    if not isinstance(error, OSError) or error.filename != spec.command[0]:
-        return one_line(error, 600)
-    program = spec.command[0]
-    problem = f"cannot run {one_line(program)}: {error.strerror}."
-    if isinstance(error, PermissionError):
-        return f"{problem} It is not executable, or the workdir cannot be entered."
-    if not isinstance(error, FileNotFoundError):
-        return problem
-    if spec.program_is_in([""] if os.path.dirname(program) else os.get_exec_path(spec.environment())):
-        return f"{problem} The file exists, so check its #! line, and that its line endings are not CRLF."
-    return f"command not found: {one_line(program)}. {path_used(spec)}"
+            return errors_view(daemon, room, tail, since, grep)
+        return lines_view(daemon, room, tail, since, grep, context)
 
 
 # ---- The table
@@ -2473,14 +2504,17 @@ class Tool(NamedTuple):
                 raise Failure(f"invalid {name} parameter: {'missing; ' * (value is None)}expected {expected}") from None
         return {name: value for name, value in arguments.items() if value is not None}
 
-    def schema(self) -> dict[str, object]:
+    def describe(self, name: str, policy: Policy) -> dict[str, object]:
         properties: dict[str, dict[str, object]] = {}
-        for name in self.required + self.optional:
-            kind, _, description = PARAMETERS[name]
-            properties[name] = {"type": kind, **({"description": description} if description else {})}
+        for argument in self.required + self.optional:
+            kind, _, description = PARAMETERS[argument]
+            properties[argument] = {"type": kind, **({"description": description} if description else {})}
             if kind == "array":
-                properties[name]["items"] = {"type": "string"}
-        return {"type": "object", **({"properties": properties, "required": self.required} if properties else {})}
+                properties[argument]["items"] = {"type": "string"}
+        schema = {"type": "object", **({"properties": properties, "required": self.required} if properties else {})}
+        description = f"{self.description} {policy if 'command' in self.required else ''}".rstrip()
+        annotations = {"readOnlyHint": self.read_only}
+        return {"name": name, "description": description, "inputSchema": schema, "annotations": annotations}
 
 
 TOOLS = {
@@ -2641,7 +2675,7 @@ class Session:
         if method == "tools/call":
             result = yield from self.call_tool(params, meta.get("progressToken"))
         elif method == "tools/list":
-            result = {"tools": self.tools.describe(), **cache}
+            result = {"tools": [tool.describe(name, self.tools.policy) for name, tool in TOOLS.items()], **cache}
         elif method == "server/discover":
             result = {"supportedVersions": VERSIONS, **about, **cache, "_meta": {META + "serverInfo": SERVER_INFO}}
         elif method == "initialize" and not stateless:

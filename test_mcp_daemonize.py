@@ -461,7 +461,7 @@ class LogsTest(ServerTest):
                 controls = {c for c in reply if unicodedata.category(c) in ("Cc", "Zl", "Zp")}
                 self.assertEqual(controls, {"\n"}, f"seed {seed}")
                 for line in reply.split("\n")[1:]:
-                    self.assertRegex(line, r"^(  \d+: |  \[line|\[|Error \(|Its output)", f"seed {seed}")
+                    self.assertRegex(line, r"^(  \d+: |  \[line|\[|Error \(|It logged)", f"seed {seed}")
 
 
 # ======================================================================================
@@ -550,6 +550,9 @@ class ErrorShapeTest(unittest.TestCase):
         ):
             with self.subTest(head):
                 self.assertEqual(errors_in(f"{head}\n{library}\n{own}\n"), [(1, [head, "...", *own.split("\n")])])
+
+    def test_deep_indents_are_no_trouble(self):
+        self.assertEqual(errors_in("".join(f"{number:999}\n" for number in range(1000))), [])
 
     def test_a_huge_trace_is_bounded_and_keeps_its_cause(self):
         frames = "".join(f'  File "/app/m{n}.py", line 1, in f\n    f()\n' for n in range(200))
@@ -664,8 +667,9 @@ class LifecycleTest(ServerTest):
         command = printing("ready\n", "print('x\\n' * 2000 + 'end'); time.sleep(99)")
         pid = self.start(command, wait_for="ready").pid
         until(lambda: "end" in self.call("logs", tail=1).texts)
-        self.assertOk(self.start(command, wait_for="ready"), "Daemon already running", f"pid {pid}")
-        self.assertFails(self.start(command, wait_for="never", timeout=0), "failed to start", "timed out")
+        again = self.start(command, workdir=self.folder + os.sep, wait_for="ready")
+        self.assertOk(again, "Daemon already running", f"pid {pid}", "  1: ready")
+        self.assertFails(self.start(command, wait_for="never", timeout=0), "daemon d is already running", "timed out")
         self.assertFails(self.start(IDLE), "failed to start daemon d", "daemonize_stop")
         self.assertFails(self.start(command, env=["A=b"]), "failed to start daemon d", "daemonize_stop")
         self.assertEqual(self.call("list").pid, pid)
@@ -824,24 +828,24 @@ class WaitTest(ServerTest):
         puppet, wait = self.puppet(), self.pending(wait_for="^BUILT$")
         puppet.print("\x1b[32mbui\x1b[0mlt\nin 5 ms\n")
         reply = self.server.reply(wait)
-        self.assertOk(reply, "Wait is over", "  1: built\n  2: in 5 ms\n")
+        self.assertOk(reply, "wait_for matched", "  1: built\n  2: in 5 ms\n")
         self.assertNotIn("before the call", reply)
 
     def test_a_shown_line_never_satisfies_a_wait_and_an_unshown_one_does(self):
         puppet = self.puppet()
         self.say(puppet, "built\n")
         self.assertEqual(self.call("logs", grep="built").texts, ["built"])
-        self.assertOk(self.call("wait", wait_for="built"), "Wait is over", "printed before the call")
+        self.assertOk(self.call("wait", wait_for="built"), "wait_for matched", "printed before the call")
         reply = self.call("wait", wait_for="built", timeout=0.1)
         self.assertFails(reply, "wait for daemon d failed", "timed out", "still running", "Line 1 matched earlier")
-        self.assertOk(self.call("wait", wait_for="built", since=0, timeout=0), "Wait is over")
+        self.assertOk(self.call("wait", wait_for="built", since=0, timeout=0), "wait_for matched")
 
     def test_an_earlier_edits_success_gives_way_to_the_next_edits_result(self):
         puppet = self.puppet()
         self.say(puppet, "Found 0 errors\n")
         wait = self.pending(wait_for=r"found \d")
         puppet.run("print('rebuilding', flush=True); time.sleep(0.8); print('Found 2 errors')")
-        self.assertOk(self.server.reply(wait), "Wait is over", "matched line 3.", "  3: Found 2 errors")
+        self.assertOk(self.server.reply(wait), "wait_for matched", "matched line 3.", "  3: Found 2 errors")
 
     def test_an_earlier_success_does_not_hide_a_failure_that_the_pattern_misses(self):
         self.say(self.puppet(), "built\nerror: it broke\n")
@@ -915,6 +919,15 @@ class PortsTest(ServerTest):
         reply = self.start(py("print('ready'); time.sleep(.3)\n" + listening(port)), wait_for="ready", port=port)
         self.assertOk(reply, "Daemon started successfully", f"listening on http://127.0.0.1:{port}")
 
+    def test_a_port_that_a_reloader_closes_no_longer_counts(self):
+        port, puppet = free_port(), self.puppet()
+        reopen = f"import socket; web = socket.create_server(('127.0.0.1', {port}))"
+        puppet.run(reopen)
+        wait = self.server.send("wait", wait_for="ready", port=port)
+        self.server.sync()
+        puppet.run(f"web.close(); print('ready', flush=True); time.sleep(.4); print('open', flush=True); {reopen}")
+        self.assertOk(self.server.reply(wait), f"Port {port} is open", "  2: open")
+
     def test_a_stranger_is_named_and_is_not_readiness(self):
         port = self.stranger()
         reply = self.start(py(listening()), port=port, timeout=600)
@@ -936,7 +949,7 @@ class PortsTest(ServerTest):
     def test_a_port_that_opens_under_another_owner_counts_with_a_warning(self):
         self.puppet()
         reply = self.call("wait", port=self.stranger())
-        self.assertOk(reply, "Wait is over", f"pid {os.getpid()}", "does not hold it", "may not be ready")
+        self.assertOk(reply, "Port ", f"pid {os.getpid()}", "does not hold it", "may not be ready")
 
     @linux_only
     def test_listeners_are_found_where_netlink_is_forbidden(self):
@@ -974,6 +987,13 @@ class InputTest(ServerTest):
         self.assertOk(self.call("list"), "Running daemons:")
         self.assertFails(self.server.reply(number), "cannot send input to daemon d", "not reading")
         self.assertOk(self.call("stop"), "Daemon stopped successfully")
+
+    @linux_only
+    def test_input_that_a_terminal_never_takes_leaves_no_thread_behind(self):
+        self.puppet(pty=True).run("import tty; tty.setraw(0)")
+        self.assertFails(self.call("input", text="x" * 300000), "cannot send input to daemon d", "not reading")
+        self.call("stop")
+        until(lambda: len(os.listdir(f"/proc/{self.server.process.pid}/task")) <= 4)
 
     @posix_only
     def test_input_that_would_be_lost_is_refused(self):
@@ -1153,7 +1173,7 @@ class StoppingTest(ServerTest):
         reply = self.start(py("if os.fork(): os._exit(0)\n" + self.lifelines.code), until_exit=True)
         self.assertOk(reply, "Daemon finished with exit code 0", "still running")
         worker = self.lifelines.accept()
-        self.assertIn("]: running", self.call("list"))
+        self.assertTrue(worker.run(f"assert os.getpid() == {self.call('list').pid}"))
         worker.run("os._exit(0)")
         until(lambda: "]: stopped, exit code 0" in self.call("list"))
 
@@ -1409,7 +1429,7 @@ class LogFileTest(ServerTest):
         for word in ("first", "second"):
             puppet.print(f"{word} of two lines\n")
             replies.append(self.call("wait", wait_for=word, timeout=20))
-            self.assertOk(replies[-1], "Wait is over", f"{word} of two lines")
+            self.assertOk(replies[-1], "wait_for matched", f"{word} of two lines")
         self.assertEqual([reply.count("Notice: cannot write the log file") for reply in replies], [1, 0])
 
     def test_a_folder_that_cannot_be_made_is_reported_and_the_daemon_runs(self):
@@ -1519,6 +1539,15 @@ class ProtocolTest(ServerTest):
         self.server.write([{"jsonrpc": "2.0", **message} for message in batch])
         self.server.cancel("b")
         self.assertEqual([response["id"] for response in self.server.take()], ["a", "c"])
+
+    def test_a_name_is_known_to_the_next_call_in_its_batch(self):
+        arguments = {"name": "d", "command": IDLE, "workdir": self.folder, "timeout": 0}
+        calls = [{"name": f"daemonize_{tool}", "arguments": arguments} for tool in ("start", "logs", "wait", "stop")]
+        self.server.write(
+            [{"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": c} for n, c in enumerate(calls)]
+        )
+        self.assertNotIn("not found", json.dumps(self.server.take()))
+        self.assertEqual(self.call("list"), "No daemons running")
 
     def test_the_end_of_input_answers_pending_calls(self):
         puppet = self.puppet()

@@ -6,7 +6,7 @@ import re
 from official import SHARED, OfficialClientTest
 
 CAPTURES = json.loads((SHARED / "captures" / "index.json").read_text())
-OWN_LOCATION = r'\.\w+(?::\d|\(\d+,|", line \d)'
+OWN_LOCATION = r'\.[a-z]+(?::\d|\(\d+,|", line \d)'
 
 
 class CapturesTest(OfficialClientTest):

@@ -20,9 +20,9 @@ class DevServerTest(OfficialClientTest):
         super().setUp()
         self.port = free_port()
 
-    def get(self, path="/", url=None):
+    def get(self, path="/"):
         try:
-            with build_opener(ProxyHandler({})).open((url or self.url) + path, timeout=30) as response:
+            with build_opener(ProxyHandler({})).open(self.url + path, timeout=30) as response:
                 return response.status, response.read().decode()
         except HTTPError as error:
             return error.code, ""
@@ -71,11 +71,11 @@ class ViteTest(DevServerTest):
         self.assertEqual(self.get("/src/main.ts")[0], 200)
         self.write("src/main.ts", "export const total: number = 1 +* 2\n")
         self.assertEqual(self.get("/src/main.ts?broken")[0], 500)  # the query gets past Vite's cache
-        self.assertRegex(self.call("wait", wait_for="error"), r"(?s)Unexpected token.*src/main.ts:1:")
+        self.assertRegex(self.call("wait", wait_for="error"), r"(?s)Unexpected token.*src/main.ts\S*:1:33")
         self.assertIn("Unexpected token", self.call("logs", tail=100))
         self.assertIn("1 +* 2", self.call("logs", tail=100, errors=True))
         reply = self.edit_and_wait("src/main.ts", "export const total: number = 4\n", wait_for="reload|hmr|error")
-        self.assertRegex(reply, r"^Wait is over(?!(?s:.*)rror)")
+        self.assertRegex(reply, r"^wait_for matched(?!(?s:.*)rror)")
         self.assertIn("total = 4", self.get("/src/main.ts?fixed")[1])
         self.assertGreaterEqual(len(self.stop_whole()), 2)
 
