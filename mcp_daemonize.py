@@ -325,25 +325,28 @@ def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NE
 RUNNER_PREFIX = r"(?:[\d:]{8} )?[a-z][\w.-]* +\| ?|\[(?!err|fatal|crit)[a-z\d:_-]{1,20}\] ?"
 EXCEPTION = r"[\w.$]*(?:Error|Exception)"
 FAULT = (  # words that announce an error, wherever a message may begin
-    r"\b(?<![/=-])(?<!\b0 )(?:"
-    r"(?:ERR(?:OR?)?|FATAL|CRIT(?:ICAL)?|SEVERE|PANIC|EMERG|FAIL(?:ED|URE)?)(?![\w=/-]|\.\w|: 0\b)"
+    r"\b(?<![/=-])(?<!\b0 )(?<! to )(?:"
+    r"(?:ERR(?:OR?)?|FATAL|CRIT(?:ICAL)?|SEVERE|PANIC|EMERG|FAIL(?:ED|URE)?)(?![\w=-]|[./][a-z]|: 0\b)"
     r"|(?i:error|exception|fatal|panic|failed|failure(?:/error)?)(?: ?\[?[A-Z]*\d+\]?)?:"
-    r"(?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))"
+    r"(?!:| *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))"
     r"|(?<=[\[:])(?i:error|crit|critical|emerg|fatal|\w+_error) *\]"
     r"|[A-Z]\w*(?:Error|Exception)(?:: |:$| - | \(| \[|\)$)|Exception in |Traceback \(most|panicked at|panic serving"
-    r"|[Ff]ailed to |Uncaught |Unhandled \w|Segmentation fault|[Aa]ddress already in use|command not found)"
+    r"|[Ff]ailed to |Uncaught |Unhandled \w|Segmentation fault|Command failed|app crashed|Errno::"
+    r"|(?<=: )(?i:address already in use|(?:command )?not found$|no such file|permission denied|no module named))"
 )
-FAULT_HINT = r"err|exception|fa[itu]|panic|crit|sever|emerg|traceback|un[ch]a|in use|not found"  # a fast first test
+# Several times faster than FAULT, and true of every line that it matches, once in lower case.
+FAULT_HINT = r"err|exception|fa[itu]|panic|crit|sever|emerg|traceback|un[ch]a|crash|denied|in use|not? [fsm]"
 FAULT_LINE = (  # lines that are errors by how they begin
     r"\S+\.\w+(?::\d+:\d+|\(\d+,\d+\))(?::| -) (?!(?i:warn|note|info|hint))"  # a diagnostic
     r"|\S+:\d+:(?:in .*: | syntax error)|[A-Z]\w+(?:::\w+)+ \("  # Ruby's exceptions
     rf"|{EXCEPTION}$|[✗✘×✖✕⨯] |● (?!Console)|not ok |E {{3}}|_{{3,}} \S.* _{{3,}}$"  # failed tests
-    r"|(?:npm|\d+:\d+) +error |(?:.{0,40}(?:\d|\]|[AP]M) )?"  # and plain words, perhaps after a time or a tag
-    r"(?:[Ee]rror (?!handl|report|track|logg)(?:(?:\w+ing|in|at|on|when|while)\b|[A-Z])"
+    r"|(?:npm|\d+:\d+) +error |error [A-Z]|[EF]\d{4} \d\d:|make\S*: \*\*\*|.*\[Errno \d"
+    r"|(?:.{0,40}(?:\d|\]|[AP]M) )?"  # and plain words, perhaps after a time or a tag
+    r"(?:(?:Error|(?:An )?error) (?!handl|report|track|logg)(?:\w+ing|in|at|on|when|while|occurred|response)\b"
     r"|Failed [a-z]|Cannot |Could not |Unable to |(?:Build|Compilation) failed)"
 )
 HARMLESS = (  # before a fault word, this makes it a mere mention
-    r"\b(?:INFO?|DEBUG|TRACE|WARN(?:ING)?|WRN|NOTICE|PASS(?:ED)?)\b|[✓✔⚠]"
+    r"\b(?:INFO?|DEBUG|TRACE|WARN(?:ING)?|WRN|NOTICE|PASS(?:ED)?)\b|[✓✔⚠]|^ok \d|^<[wi]>|\[404\]: "
     r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|help|deprecated) *[:\]]|^\d+ *[|│]"
 )
 LEVEL_FIELD = r"(?i)(?:level(?:name|_name)?|severity|lvl)(?:\": ?\"?|=)(\w+)"
@@ -707,7 +710,11 @@ def reap(leader: int) -> tuple[int | None, bool]:
 
 
 def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], stop_timeout: float) -> None:
-    """The keeper's life. Its stdin is a socket to the server; the end of file there means stop."""
+    """The keeper's life. Its stdin is a socket to the server.
+
+    The byte "e" there means end the daemon's input. Any other byte, the end of file, or a signal
+    means stop. It reports on the same socket: see `Event`.
+    """
     # We hold the server's ends too, so that its death gives the daemon no SIGPIPE, hangup or end of file.
     stdin, stdout, server_input, server_output = ends
     for descriptor in ends:
@@ -1021,7 +1028,7 @@ def host_of(address: bytes) -> str:
     import socket
 
     family = socket.AF_INET if len(address) == 4 else socket.AF_INET6
-    return socket.inet_ntop(family, address).replace("::ffff:", "") if address else ""
+    return socket.inet_ntop(family, address).replace("::ffff:", "")
 
 
 def posix_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
@@ -1272,6 +1279,8 @@ def prepare_server() -> None:
         windows_api().SetConsoleCtrlHandler(None, 0)  # daemons would inherit an ignored Ctrl-C
     else:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        os.set_blocking(0, True)  # or a pause in either pipe would look like its end
+        os.set_blocking(1, True)
 
 
 def release_memory() -> None:
@@ -1745,7 +1754,9 @@ class Search:
             self.stirred_at = self.stirred_at or time.monotonic()
         lines = output.log.lines(self.after, spilled=True)
         self.after, self.chunks = max(output.log.total, self.after), output.chunks
-        for index in matching(self.pattern, (text for _, text in lines))[-1:]:
+        found = matching(self.pattern, (text for _, text in lines))
+        # The newest, unless that is a library's frame, which the reply would fold away.
+        for index in ([index for index in found if not re.search(LIBRARY, lines[index][1])] or found)[-1:]:
             self.match, self.matched_at, self.is_old = lines[index], time.monotonic(), False
             self.after = max(self.after, self.match[0])
             self.daemon.match = (self.pattern, self.match)
@@ -2067,6 +2078,8 @@ def spawn_problem(error: Exception, spec: Spec) -> str:
     program = spec.command[0]
     if not isinstance(error, OSError) or error.filename != program:
         return one_line(error, 600)
+    if isinstance(error, ChildProcessError):
+        return f"its keeper, {one_line(PYTHON)} -I -S, exited before it could run the command"
     problem = f"cannot run {one_line(program)}: {error.strerror}."
     if isinstance(error, PermissionError):
         return f"{problem} It is not executable, or the workdir cannot be entered."
@@ -2466,8 +2479,10 @@ PARAMETERS = {
     "command": Parameter("array", as_command, 'No shell: ["npm","run","dev"], or ["sh","-c","a && b"]'),
     "workdir": Parameter("string", as_workdir, "Absolute path"),
     "env": Parameter("array", as_env, "KEY=value items"),
-    "pty": Parameter("boolean", as_boolean, "Use a terminal, if it buffers output or needs one"),
-    "wait_for": Parameter("string", as_pattern, "Regex for a line; match failure too: ready|error"),
+    "pty": Parameter("boolean", as_boolean, "Use a terminal, if it buffers output or needs one; default false"),
+    "wait_for": Parameter(
+        "string", as_pattern, "Until a line matches this regex (any case). Match failure too: ready|error"
+    ),
     "port": Parameter("integer", lambda value: as_number(value, 65535) or None, "Until it listens here"),
     "until_exit": Parameter("boolean", as_boolean, "Until it exits"),
     "timeout": Parameter(
@@ -2475,8 +2490,8 @@ PARAMETERS = {
     ),
     "since": Parameter("integer", as_number, "Only lines after this number"),
     "tail": Parameter("integer", as_tail, "Most lines (or errors) to show, e.g. 100"),
-    "grep": Parameter("string", as_pattern, "Regex filter"),
-    "context": Parameter("integer", as_number, "Lines around each match"),
+    "grep": Parameter("string", as_pattern, "Only lines that match this regex (any case)"),
+    "context": Parameter("integer", as_number, "Lines around each match; default 0"),
     "errors": Parameter("boolean", as_boolean, "Only errors, each with its trace"),
     "text": Parameter("string", partial(as_text, allow_nul=True)),
     "enter": Parameter("boolean", as_boolean, "Add a newline; default true"),

@@ -509,6 +509,9 @@ class ErrorShapeTest(unittest.TestCase):
         "2026-01-01 12:00:00 [error    ] payment declined",
         'INFO:     127.0.0.1:1 - "GET /a HTTP/1.1" 503 Service Unavailable',
         "Completed 500 Internal Server Error in 1ms",
+        "2026/01/01 12:00:00 open config.yml: no such file or directory",
+        "sh: 1: vite: not found",
+        "[2026-01-01 12:00:00,000: ERROR/MainProcess] Task raised",
     )
 
     def test_each_shape_is_found_whole_however_it_arrives(self):
@@ -528,6 +531,9 @@ class ErrorShapeTest(unittest.TestCase):
             "mean squared error: 0.0132",
             "  error: null,",
             "Error handler installed",
+            "log level set to ERROR",
+            "test error::tests::parses ... ok",
+            "127.0.0.1:1 [404]: GET /x - No such file or directory",
             "WARNING: Failed to read the cache",
             "INFO retrying after TimeoutError: slow",
             "✓ throws TypeError: when empty",
@@ -700,6 +706,11 @@ class LifecycleTest(ServerTest):
         os.rmdir(self.folder + "/a")
         self.assertFails(self.call("restart"), "failed to start daemon d", "does not exist")
         self.assertTrue(puppet.run("pass"))
+
+    def test_stop_interrupts_and_shows_the_goodbye(self):
+        self.serve("--stop-timeout", "20")
+        self.start(py("try: print('up'); time.sleep(99)\nexcept KeyboardInterrupt: print('bye')"), wait_for="up")
+        self.assertOk(self.call("stop"), "Daemon stopped successfully\n  2: bye\n")
 
     def test_a_crash_is_announced_once(self):
         self.puppet("other")
@@ -1161,9 +1172,7 @@ class StoppingTest(ServerTest):
         self.assertEqual([puppet.is_dead() for puppet in puppets], [False, False], "they held the host's pipes")
         self.assertEqual([puppet.connection.recv(99) for puppet in puppets], [b"[2] []"] * 2)
 
-    def test_stop_shows_the_goodbye_and_says_when_it_took_force(self):
-        self.start(py("try: print('up'); time.sleep(99)\nexcept KeyboardInterrupt: print('bye')"), wait_for="up")
-        self.assertOk(self.call("stop"), "Daemon stopped successfully\n  2: bye\n")
+    def test_stop_says_when_it_took_force(self):
         self.serve("--stop-timeout", "0.2")
         for ignored, needed in (("INT", "SIGTERM"), ("INT TERM", "SIGKILL")):
             self.start(["sh", "-c", f"trap '' {ignored}; echo up; sleep 99"], wait_for="up")
@@ -1559,7 +1568,8 @@ class ProtocolTest(ServerTest):
         puppet.wait_for_death()
 
     def test_a_host_that_does_not_read_holds_up_no_daemon(self):
-        server = self.serve(reads=False)
+        unblock = None if WINDOWS else lambda: [os.set_blocking(descriptor, False) for descriptor in (0, 1)]
+        server = self.serve(reads=False, preexec_fn=unblock)
         numbers = [server.ask("tools/list") for _ in range(300)]
         server.send("start", command=py("print('x' * 5000000)\n" + self.lifelines.code), workdir=self.folder, timeout=0)
         self.assertTrue(self.lifelines.accept().run("pass"))
@@ -1581,7 +1591,7 @@ class CommandLineTest(ServerTest):
     def test_check_fails_when_the_product_does_and_says_what_is_not_guaranteed(self):
         copy, source = Path(self.folder, "copy.py"), Path(MODULE).read_text("utf-8")
         for old, new, code, expected in (
-            ('"keep(*arguments)"', '"pass"', 1, "FAIL  start a web server"),
+            ('"keep(*arguments)"', '"pass"', 1, "FAIL  start a web server\nfailed to start daemon check: its keeper"),
             ("        import ctypes\n", "        import no_ctypes\n", 0, "NO    children that also outlive"),
         ):
             copy.write_text(source.replace(old, new), "utf-8")
