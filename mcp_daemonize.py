@@ -7,8 +7,8 @@
 It needs Python 3.8 and nothing else, uses no network, and writes to disk only under --log-dir.
 Try it with `python3 mcp_daemonize.py --check`.
 
-Each section below has one job and uses only those above it. Threads do nothing but block on a
-pipe: all state lives on the main thread (see `Loop`), so none of it needs a lock.
+Each section below has one job and uses only those above it. Threads only block on pipes and hand
+over what they read: the daemons' state lives on the main thread (see `Loop`), and needs no lock.
 """
 
 # SPDX-License-Identifier: MIT. Copyright (c) 2026 The mcp-daemonize authors.
@@ -70,7 +70,7 @@ MAX_LOG_FILE_BYTES = 20 * MIB
 MAX_ERRORS = 20  # that outlive the buffer
 MAX_ERROR_LINES = 500  # as found
 MAX_ERROR_BYTES = 4000  # as kept, with library frames folded
-MAX_SEARCH_RATE = 10_000  # lines a second that are searched for errors
+MAX_SEARCH_RATE = 7500  # lines a second that are searched for errors
 EXCERPT_LINES = 100
 FEW_LINES = 10
 ROWS, COLUMNS = 40, 120  # of the terminal
@@ -332,7 +332,7 @@ FAULT = (  # words that announce an error, wherever a message may begin
     r"|(?<=[\[:])(?i:error|crit|critical|emerg|fatal|\w+_error) *\]"
     r"|[A-Z]\w*(?:Error|Exception)(?:: |:$| - | \(| \[|\)$)|Exception in |Traceback \(most|panicked at|panic serving"
     r"|[Ff]ailed to |Uncaught |Unhandled \w|Segmentation fault|Command failed|app crashed|Errno::"
-    r"|(?<=: )(?i:address already in use|(?:command )?not found$|no such file|permission denied|no module named))"
+    r"|(?i:address already in use|(?<=: )(?:(?:command )?not found$|no such file|permission denied|no module named)))"
 )
 # Several times faster than FAULT, and true of every line that it matches, once in lower case.
 FAULT_HINT = r"err|exception|fa[itu]|panic|crit|sever|emerg|traceback|un[ch]a|crash|denied|in use|not? [fsm]"
@@ -1162,7 +1162,7 @@ class WindowsTree:
     def watch(self, reader: threading.Thread) -> None:
         self.changed.wait()
         code, force_at = None, NEVER
-        reader.join(BURST_GAP)
+        time.sleep(BURST_GAP)  # for its last output to be read, and its console's process to leave the job
         while pids := self.pids():
             if code is None and (code := self.leader.poll()) is not None:
                 self.queue.put(["exited", code])
@@ -1209,9 +1209,8 @@ def windows_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
     for family, layout in ((2, "=4x4s2s10xI"), (23, "=16s4x2s30xI")):  # MIB_TCP(6)ROW_OWNER_PID
         room = ctypes.byref(ctypes.c_ulong(len(table)))
         if windows_api("iphlpapi").GetExtendedTcpTable(table, room, False, family, 3, 0) == 0:  # listeners only
-            for address, number, pid in islice(
-                struct.iter_unpack(layout, table.raw[4:][: len(table) // 168 * 168]), struct.unpack_from("I", table)[0]
-            ):
+            for index in range(struct.unpack_from("I", table)[0]):
+                address, number, pid = struct.unpack_from(layout, table, 4 + index * struct.calcsize(layout))
                 found.append(Listener(int.from_bytes(number, "big"), host_of(address), pid))
     return found
 
@@ -1258,7 +1257,8 @@ def open_private(path: str) -> BinaryIO:
         if not os.path.isfile(path) or status.st_nlink > 1 or (not WINDOWS and status.st_uid != os.geteuid()):
             raise FileExistsError(errno.EEXIST, "it is not a file of ours")
         if WINDOWS:  # its locks keep readers out too, so we lock a byte that the log never reaches
-            if not windows_api().LockFile(__import__("msvcrt").get_osfhandle(file.fileno()), 1024 * MIB, 0, 1, 0):
+            handle = windows_api("ucrtbase")._get_osfhandle(file.fileno())
+            if not windows_api().LockFile(handle, 1024 * MIB, 0, 1, 0):
                 raise FileExistsError(errno.EEXIST, "it is in use")
         else:
             import fcntl
@@ -1461,8 +1461,10 @@ class LogFile:
             self.problem = error.strerror
 
     def close(self) -> None:
-        with suppress(OSError), self.file or ExitStack():
-            self.file = None
+        file, self.file = self.file, None
+        with suppress(OSError):
+            if file:
+                file.close()
 
 
 class Output:
@@ -1523,9 +1525,7 @@ def matching(pattern: Pattern[str], texts: Iterable[str]) -> list[int]:
         with time_limit(PATTERN_TIMEOUT):
             return [index for index, text in enumerate(texts) if pattern.search(text)]
     except TimeoutError:
-        raise Failure(
-            "gave up on the pattern: it backtracks too long. The daemon is unaffected; use a simpler one."
-        ) from None
+        raise Failure("gave up on the pattern: it backtracks too long. The daemon is unaffected.") from None
 
 
 class Conditions(NamedTuple):
@@ -1708,7 +1708,7 @@ class Registry:
         daemon.busy_ports = {listener.port for listener in find_listeners((), conditions.port)}
         self.loop.relay(daemon.tree.events(), daemon.handle)
         self.daemons[name] = daemon
-        while daemon.state is State.STARTING:
+        while daemon.state is State.STARTING or (daemon.errno is not None and daemon.state is not State.GONE):
             yield
         if daemon.errno is not None:
             del self.daemons[name]
@@ -2005,19 +2005,16 @@ class Policy(NamedTuple):
         sentences = []
         if self.commands:
             wildcard = " A last * stands for any further arguments." * any("*" in rule for rule in self.commands)
-            sentences.append(
-                f"Only these commands are allowed: {', '.join(f'`{c}`' for c in self.commands)}.{wildcard}"
-            )
-            sentences.append(
-                f"env may set only {', '.join(self.env_names)}." if self.env_names else "env may set nothing."
-            )
+            names = f"only {', '.join(self.env_names)}" if self.env_names else "nothing"
+            sentences.append(f"Only these commands are allowed: `{'`, `'.join(self.commands)}`.{wildcard}")
+            sentences.append(f"env may set {names}.")
         if self.roots:
             sentences.append(f"workdir must be inside {' or '.join(self.roots)}.")
         return one_line(" ".join(sentences), 4000)
 
     def objection(self, spec: Spec) -> str:
         inside = os.path.normcase(os.path.join(os.path.realpath(spec.workdir), ""))
-        roots = [os.path.normcase(os.path.join(os.path.realpath(root), "")) for root in self.roots]
+        roots = [os.path.normcase(os.path.join(root, "")) for root in self.roots]
         if roots and not inside.startswith(tuple(roots)):
             return "that workdir is not allowed"
         if not self.commands:
@@ -2142,9 +2139,10 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None
     rows = rescued + fold_frames(fold_repeats(line for line in lines if line[0] <= daemon.last))
     if match and not any(row.first <= match[0] <= row.last for row in rows):  # dropped, or overwritten
         rows = sorted([*rows, Row(match[0], *match)])
-    causes = {match[0] if match else 0, *(error.cause for error in errors)}
+    last_words = [row.first for row in rows[-3:] if len(row.text) < 200]
+    vital = {match[0] if match else 0, *(error.cause for error in errors), *last_words}
     remark = dropped_remark(log, after)
-    rows = fit(rows, room - size(remark), lambda r: (r.first not in causes, r.first not in urgent, -r.first), most)
+    rows = fit(rows, room - size(remark), lambda r: (r.first not in vital, r.first not in urgent, -r.first), most)
     return show(daemon.output, remark + rows)
 
 
@@ -2602,9 +2600,7 @@ class RpcError(Exception):
 
 
 def is_id(value: object) -> bool:
-    return isinstance(value, str) or (
-        isinstance(value, (int, float)) and not isinstance(value, bool) and value % 1 == 0
-    )
+    return type(value) in (str, int) or (isinstance(value, float) and value.is_integer())
 
 
 def is_stateless(method: str, meta: Json) -> bool:
@@ -2715,14 +2711,9 @@ class Session:
             while not call.advance():
                 while is_id(token) and self.loop.reached(reported + 1):
                     reported = time.monotonic()
-                    progress = {"progress": round(reported - began, 1), "message": self.tools.latest_line(arguments)}
-                    self.send(
-                        {
-                            "jsonrpc": "2.0",
-                            "method": "notifications/progress",
-                            "params": {"progressToken": token, **progress},
-                        }
-                    )
+                    line, seconds = self.tools.latest_line(arguments), round(reported - began, 1)
+                    progress = {"progressToken": token, "progress": seconds, "message": line}
+                    self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
                 yield
         text, is_error = call.outcome()
         return {"content": [{"type": "text", "text": text}], "isError": is_error}
@@ -2791,9 +2782,8 @@ def check() -> int:
 
     def ask(method: str, **params: object) -> Any:
         assert server.stdin and server.stdout
-        print(
-            json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}), file=server.stdin, flush=True
-        )
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        print(json.dumps(request), file=server.stdin, flush=True)
         return json.loads(server.stdout.readline())["result"]
 
     def call(tool: str, **arguments: object) -> str:
@@ -2805,17 +2795,14 @@ def check() -> int:
         print(f"ok    {title}", flush=True)
 
     def status(port: int) -> int | None:
-        with suppress(OSError, http.client.HTTPException), closing(
-            http.client.HTTPConnection("127.0.0.1", port, 5)
-        ) as web:
+        web = http.client.HTTPConnection("127.0.0.1", port, timeout=KILL_TIMEOUT)
+        with suppress(OSError, http.client.HTTPException), closing(web):
             web.request("GET", "/")
             return web.getresponse().status
         return None
 
     def start(title: str) -> tuple[str, int]:
-        reply = call(
-            "daemonize_start", command=[PYTHON, "-I", "-u", "-c", program], workdir=folder, wait_for=r"port \d+"
-        )
+        reply = call("daemonize_start", command=[PYTHON, "-Iuc", program], workdir=folder, wait_for=r"port \d+")
         found = re.search(r"(?s)^Daemon started successfully.*: port (\d+)", reply)
         step(title, found, reply)
         return reply, int(found[1]) if found else 0
@@ -2903,7 +2890,7 @@ def main() -> int:
     def path(text: str) -> str:
         if not text:  # an unset variable in a configuration must not come to mean "here"
             raise ValueError
-        return os.path.abspath(os.path.expanduser(text))
+        return os.path.realpath(os.path.expanduser(text))  # once: a link put there later must not move a root
 
     parser = argparse.ArgumentParser(
         prog="mcp-daemonize",

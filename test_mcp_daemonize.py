@@ -511,6 +511,7 @@ class ErrorShapeTest(unittest.TestCase):
         "Completed 500 Internal Server Error in 1ms",
         "2026/01/01 12:00:00 open config.yml: no such file or directory",
         "sh: 1: vite: not found",
+        "Address already in use",
         "[2026-01-01 12:00:00,000: ERROR/MainProcess] Task raised",
     )
 
@@ -569,7 +570,8 @@ class ErrorShapeTest(unittest.TestCase):
 
 class ErrorsViewTest(ServerTest):
     def test_an_error_outlives_the_buffer_with_its_numbers(self):
-        self.run_to_end("up\n" + TRACEBACK + "".join(f"GET /{n} 200\n" for n in range(5000)))
+        requests = "for n in range(5000): print(f'GET /{n} 200'); n % 50 or time.sleep(.02)"  # over two seconds
+        self.start(printing("up\n" + TRACEBACK, requests), until_exit=True)
         reply = self.call("logs", errors=True)
         self.assertOk(reply, "Daemon logs:", "  [lines 3-6: library frames]\n  7: ", "  9: KeyError: 'pear'")
         self.assertNotIn("GET", reply)
@@ -619,6 +621,10 @@ class ErrorsViewTest(ServerTest):
         for count in (50, 3000):
             reply = self.run_to_end(TRACEBACK + "".join(f"{n} {'x' * 300}\n" for n in range(count)))
             self.assertOk(reply, "Daemon finished", "  8: KeyError: 'pear'", "shop.py", f"{count + 8}: ", "left out")
+
+    def test_errors_do_not_crowd_out_the_last_words(self):
+        errors = "".join(f"GET /{'a' * n} 500\n" for n in range(150))
+        self.assertEqual(self.run_to_end(errors + "out of memory\n").texts[-1], "out of memory")
 
     def test_an_error_and_then_quiet_ends_a_wait_early(self):
         reply = self.start(printing(TRACEBACK), port=free_port(), timeout=600)
@@ -1376,6 +1382,15 @@ class GuardsTest(ServerTest):
         os.symlink("/", link)
         self.assertRefused(py(""), self.folder, workdir=link)
         self.assertFails(self.call("restart"), "failed to start daemon d", "not allowed")
+
+    @posix_only
+    def test_a_root_cannot_be_moved_by_replacing_it_with_a_link(self):
+        root = self.folder + "/app"
+        os.mkdir(root)
+        self.serve("--root", root).sync()
+        os.rmdir(root)
+        os.symlink("/", root)
+        self.assertRefused(py(""), root, workdir=root)
 
 
 class LogFileTest(ServerTest):
