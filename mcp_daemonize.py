@@ -2142,7 +2142,8 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None
     last_words = [row.first for row in rows[-3:] if len(row.text) < 200]
     vital = {match[0] if match else 0, *(error.cause for error in errors), *last_words}
     remark = dropped_remark(log, after)
-    rows = fit(rows, room - size(remark), lambda r: (r.first not in vital, r.first not in urgent, -r.first), most)
+    ranks = {**dict.fromkeys(urgent, 1), **dict.fromkeys(vital, 0)}
+    rows = fit(rows, room - size(remark), lambda row: (ranks.get(row.first, 2), -row.first), most)
     return show(daemon.output, remark + rows)
 
 

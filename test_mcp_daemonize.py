@@ -622,9 +622,10 @@ class ErrorsViewTest(ServerTest):
             reply = self.run_to_end(TRACEBACK + "".join(f"{n} {'x' * 300}\n" for n in range(count)))
             self.assertOk(reply, "Daemon finished", "  8: KeyError: 'pear'", "shop.py", f"{count + 8}: ", "left out")
 
-    def test_errors_do_not_crowd_out_the_last_words(self):
+    def test_errors_crowd_out_neither_the_last_words_nor_the_match(self):
         errors = "".join(f"GET /{'a' * n} 500\n" for n in range(150))
         self.assertEqual(self.run_to_end(errors + "out of memory\n").texts[-1], "out of memory")
+        self.assertIn("  1: ready\n", self.start(printing("ready\n" + errors), wait_for="ready"))
 
     def test_an_error_and_then_quiet_ends_a_wait_early(self):
         reply = self.start(printing(TRACEBACK), port=free_port(), timeout=600)

@@ -186,7 +186,7 @@ def many_daemons():
                 server.call("stop", str(number))
             return time.perf_counter() - began
 
-    compare("ten times the daemons (6 to 60)", lambda: cycle(60), lambda: cycle(6), 11, 5)
+    compare("ten times the daemons (6 to 60)", lambda: cycle(60), lambda: cycle(6), 11, 11)
 
 
 def exits():
