@@ -2133,17 +2133,18 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
     log = daemon.output.log
     errors = [error for error in daemon.output.errors.after(after) if error.first <= daemon.last]
-    urgent = {row.first: row for error in errors for row in error.rows if row.last > after}
-    rescued = sorted(row for row in urgent.values() if row.first <= log.dropped)
+    error_rows = {row.first: row for error in errors for row in error.rows if row.last > after}
+    rescued = sorted(row for row in error_rows.values() if row.first <= log.dropped)
     lines = log.lines(rescued[-1].last if rescued else after)
     rows = rescued + fold_frames(fold_repeats(line for line in lines if line[0] <= daemon.last))
     if match and not any(row.first <= match[0] <= row.last for row in rows):  # dropped, or overwritten
         rows = sorted([*rows, Row(match[0], *match)])
-    last_words = [row.first for row in rows[-3:] if len(row.text) < 200]
-    vital = {match[0] if match else 0, *(error.cause for error in errors), *last_words}
+    ranks = dict.fromkeys(error_rows, 2)
+    ranks.update((error.cause, 1) for error in errors)
+    ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
+    ranks.update({match[0]: 0} if match else {})
     remark = dropped_remark(log, after)
-    ranks = {**dict.fromkeys(urgent, 1), **dict.fromkeys(vital, 0)}
-    rows = fit(rows, room - size(remark), lambda row: (ranks.get(row.first, 2), -row.first), most)
+    rows = fit(rows, room - size(remark), lambda row: (ranks.get(row.first, 3), -row.first), most)
     return show(daemon.output, remark + rows)
 
 
