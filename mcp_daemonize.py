@@ -2725,6 +2725,8 @@ class Session:
 # Stdio and command line
 # ======================================================================================
 
+THIS_FILE = os.path.abspath(__file__)  # Python may remove `__file__` when the script ends: see the last lines
+
 
 def read_requests() -> Iterator[bytes]:
     """The lines of stdin, then an empty one. Of a line past the limit, only the start is kept."""
@@ -2816,7 +2818,7 @@ def check() -> int:
     print(f"mcp-daemonize {__version__}, Python {sys.version.split()[0]}, {sys.platform}")
     folder, pipe = tempfile.mkdtemp(), subprocess.PIPE
     try:
-        with subprocess.Popen([PYTHON, "-I", "-S", __file__], stdin=pipe, stdout=pipe, text=True) as server:
+        with subprocess.Popen([PYTHON, "-I", "-S", THIS_FILE], stdin=pipe, stdout=pipe, text=True) as server:
             ask("initialize", protocolVersion=VERSIONS[1], capabilities={}, clientInfo=SERVER_INFO)
             step("connect over MCP and list the tools", len(ask("tools/list")["tools"]) == len(TOOLS))
             reply, port = start("start a web server")
@@ -2857,7 +2859,7 @@ HOSTS = {  # where each keeps its configuration, and whether it starts servers w
 
 
 def host_config(host: str, flags: list[str]) -> str:
-    arguments = [os.path.abspath(__file__), *flags]
+    arguments = [THIS_FILE, *flags]
     entry: Json = {"command": sys.executable, "args": arguments}
     dump = partial(json.dumps, ensure_ascii=False)
     if HOSTS[host][1]:
