@@ -1780,9 +1780,9 @@ class PortWatch:
         loop = self.registry.loop
         if now or loop.reached(self.look_at):
             start = time.monotonic()
-            self.open_since = (self.open_since or start) if self.look() else None
+            is_open, end = self.look(), time.monotonic()
+            self.open_since = (self.open_since or end) if is_open else None
             # Less often the longer a look takes, the more calls there are, and the longer we have waited.
-            end = time.monotonic()
             self.look_at = end + (end - start) * len(loop.tasks) + min((end - self.began) / 30, 0.1)
             loop.wake(self.look_at)
         return bool(self.open_since)

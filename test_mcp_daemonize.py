@@ -943,8 +943,11 @@ class PortsTest(ServerTest):
         puppet.run(reopen)
         wait = self.server.send("wait", wait_for="ready", port=port)
         self.server.sync()
-        puppet.run(f"web.close(); print('ready', flush=True); time.sleep(.4); print('open', flush=True); {reopen}")
-        self.assertOk(self.server.reply(wait), f"Port {port} is open", "  2: open")
+        puppet.run("web.close(); print('ready')")
+        self.assertFails(self.call("wait", port=port, timeout=0.5), "wait for daemon d failed", "timed out")
+        self.assertEqual(self.server.inbox, [])
+        puppet.run(reopen)
+        self.assertOk(self.server.reply(wait), f"Port {port} is open", "  1: ready")
 
     def test_a_stranger_is_named_and_is_not_readiness(self):
         port = self.stranger()
