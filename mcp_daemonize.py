@@ -526,12 +526,17 @@ class ErrorBook:
             self.close()
             self.carried = lines[max(end, len(lines) - REACH) :]
 
+    def add_open_to(self, errors: dict[int, Error]) -> dict[int, Error]:
+        """Put the open error last, in place of its earlier occurrence."""
+        if self.open:
+            earlier = errors.pop(self.open.key, None)
+            self.open.count = 1 + (earlier.count if earlier else 0)
+            errors[self.open.key] = self.open
+        return errors
+
     def close(self) -> None:
         """Take the open error as complete."""
-        if self.open:
-            earlier = self.closed.pop(self.open.key, None)
-            self.open.count = 1 + (earlier.count if earlier else 0)
-            self.closed[self.open.key] = self.open
+        self.add_open_to(self.closed)
         self.open, self.carried = None, []
         while len(self.closed) > MAX_ERRORS and next(iter(self.closed.values())).last <= self.log.dropped:
             del self.closed[next(iter(self.closed))]
@@ -539,12 +544,7 @@ class ErrorBook:
     def after(self, number: int) -> list[Error]:
         """The errors whose latest occurrence ends after that line, oldest first."""
         self.update()
-        errors = dict(self.closed)
-        if self.open:
-            earlier = errors.pop(self.open.key, None)
-            self.open.count = 1 + (earlier.count if earlier else 0)
-            errors[self.open.key] = self.open
-        return [error for error in errors.values() if error.last > number]
+        return [error for error in self.add_open_to(dict(self.closed)).values() if error.last > number]
 
     def unshown(self, number: int) -> list[Error]:
         return [error for error in self.after(number) if not error.shown]
@@ -1102,6 +1102,7 @@ def windows_command(spec: Spec, env: dict[str, str]) -> tuple[str, str]:
 class WindowsTree:
     """A process tree in a Job Object. It needs no keeper: Windows ends the job when our handle closes."""
 
+    adopts = True  # however far a child detaches, it stays in the job
     # Ctrl-C can only be sent from inside a console, so a helper joins the daemon's hidden one.
     CTRL_C = (
         "import ctypes, sys; k = ctypes.windll.kernel32; k.FreeConsole();"
@@ -1560,7 +1561,6 @@ class Daemon:
         self.after = output.log.total  # this run's lines come after that one
         self.last = self.after  # and end with this one
         self.pid = 0
-        self.tracks_detached = False
         self.errno: int | None = None  # why it could not start
         self.code: int | None = None  # the leader's; negative for a signal
         self.forced = ""  # the most force that stopping it took
@@ -1587,7 +1587,7 @@ class Daemon:
             return event[taken:]
         kind, *values = event
         if kind == "started":
-            self.state, (self.pid, self.tracks_detached) = State.RUNNING, values
+            self.state, self.pid = State.RUNNING, values[0]
             self.output.begin_run()
         elif kind == "failed":
             self.state, self.errno = State.STOPPING, values[0]
@@ -1806,7 +1806,7 @@ class PortWatch:
 
 
 class Wait:
-    """One call's wait on a daemon. `run` takes one of the three checks at the end of the class."""
+    """One call's wait on a daemon. `run` takes `conditions_met`, `listening` or `output_settled`."""
 
     def __init__(self, registry: Registry, daemon: Daemon, conditions: Conditions, after: int) -> None:
         self.loop, self.daemon, self.output = registry.loop, daemon, daemon.output
@@ -1815,6 +1815,7 @@ class Wait:
         self.ports = PortWatch(registry, daemon, conditions.port)
         self.began = time.monotonic()
         self.prompt = self.output.shown_prompt  # not new output, until it changes
+        self.chunks = -1  # how much output there had been at the last look
         self.first_output_at: float | None = None
         self.last_look = False
 
@@ -1861,17 +1862,22 @@ class Wait:
                 return Outcome.ERRORS  # the old success has been overtaken
         elif search.match and not self.has_read_on(search.matched_at, BURST_GAP, QUIET):
             return None
-        return self.listening() if self.conditions.port else Outcome.MET
+        return self.port_settled() if self.conditions.port else Outcome.MET
 
     def listening(self) -> Outcome | None:
         self.ports.update(self.last_look)
+        return self.port_settled()
+
+    def port_settled(self) -> Outcome | None:
         if not self.ports.open_since or not self.has_read_on(self.ports.open_since, BANNER_GAP, BURST_GAP):
             return None
         return Outcome.MET if self.ports.update(now=True) else None  # a reloader may have closed it since
 
     def output_settled(self) -> Outcome | None:
-        if not self.first_output_at and any(line != self.prompt for line in self.output.log.lines(self.after)):
-            self.first_output_at = time.monotonic()
+        if not self.first_output_at and self.chunks != self.output.chunks:  # any daemon's output wakes us
+            self.chunks = self.output.chunks
+            if any(line != self.prompt for line in self.output.log.lines(self.after)):
+                self.first_output_at = time.monotonic()
         return Outcome.MET if self.first_output_at and self.has_read_on(self.first_output_at, QUIET, PATIENCE) else None
 
 
@@ -2261,7 +2267,7 @@ class Report:
             head = f"Daemon finished with exit code 0. What it left behind is still running: {self.status}"
         else:
             head = "Daemon finished with exit code 0."
-            head += "" if daemon.tracks_detached else " A process that it detached would not be tracked here."
+            head += "" if daemon.tree.adopts else " A process that it detached would not be tracked here."
         lines = list(filter(None, [head, self.match(), *self.holders(), self.new_errors(), *notes]))
         most = EXCERPT_LINES if not timed_out else 2 * FEW_LINES if problem else FEW_LINES
         text = with_output(self.registry, daemon, lines, wait.after, most, wait.search.match)
