@@ -1629,8 +1629,8 @@ class CommandLineTest(ServerTest):
             "opencode": {"mcp": {"daemonize": {"type": "local", "command": [sys.executable, *entry["args"]]}}},
         }.items():
             config = json.loads(self.run_module("--config", host, *flags).stdout)
-            for servers in (*config.values(), *expected.values()):
-                servers["daemonize"].get("env", {}).update(PATH="differs under some launchers")
+            for servers in (*config.values(), *expected.values()) if WINE else ():
+                servers["daemonize"].get("env", {}).update(PATH="may differ from one Wine process to the next")
             self.assertEqual(config, expected)
         table, *lines = self.run_module("--config", "codex", *flags).stdout.splitlines()
         self.assertEqual(table, "[mcp_servers.daemonize]")
