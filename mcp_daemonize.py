@@ -89,6 +89,7 @@ PATIENCE = 2  # how long we wait for something that may never come
 CLOSING_TIME = 0.1  # what pending calls get after the end of input
 NEVER = float("inf")
 
+THIS_FILE = os.path.abspath(__file__)
 T = TypeVar("T")
 
 
@@ -1282,14 +1283,6 @@ def prepare_server() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.set_blocking(0, True)  # or a pause in either pipe would look like its end
         os.set_blocking(1, True)
-
-
-def release_memory() -> None:
-    """Hand back what compiling this file took. Only glibc has to be asked."""
-    with suppress(ImportError, OSError, AttributeError, TypeError):
-        import ctypes
-
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def stdout_closed() -> Iterator[None]:
@@ -2731,8 +2724,6 @@ class Session:
 # Stdio and command line
 # ======================================================================================
 
-THIS_FILE = os.path.abspath(__file__)  # Python may remove `__file__` when the script ends: see the last lines
-
 
 def read_requests() -> Iterator[bytes]:
     """The lines of stdin, then an empty one. Of a line past the limit, only the start is kept."""
@@ -2773,8 +2764,6 @@ def serve(options: dict[str, Any]) -> NoReturn:
     writer.start()
     loop.relay(read_requests(), lambda line: session.receive(line) if line else close())
     loop.relay(stdout_closed(), close)
-    loop.step()
-    release_memory()  # not before the first answer, which hosts are timing
     while loop.closing_at == NEVER or session.pending:
         loop.step()
     for daemon in registry.daemons.values():
@@ -2936,9 +2925,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if sys._getframe().f_back:  # run by runpy or a debugger
-        sys.exit(main())
-    # Python holds a script's syntax tree, some 8 MiB of this one, until the script ends. So we end
-    # it, and carry on from the hook that Python calls next.
-    sys.excepthook = lambda *_: sys.exit(main())
-    raise Failure("the script is over; the program goes on in sys.excepthook")
+    sys.exit(main())

@@ -1236,7 +1236,6 @@ class EnduranceTest(ServerTest):
 
         proc = f"/proc/{self.server.process.pid}"
         self.server.sync()
-        self.server.sync()  # the server tidies up after its first answer
         at_rest = usage()
         cycles(10)
         until(lambda: usage() == at_rest)
