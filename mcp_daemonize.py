@@ -31,14 +31,15 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import (
     Any,
     BinaryIO,
     Callable,
+    ContextManager,
     Dict,
     Generator,
     Iterable,
@@ -46,9 +47,11 @@ from typing import (
     NamedTuple,
     NoReturn,
     Pattern,
+    Sequence,
     Tuple,
     TypeVar,
 )
+from weakref import WeakKeyDictionary, WeakSet
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -59,6 +62,7 @@ MAX_BATCH = 1000
 MAX_REPLY_BYTES = 8000  # the most that every host passes to the model whole
 MAX_NOTICE_BYTES = 2600
 ONE_NOTICE_BYTES = 700  # a line that holds the longest name
+ONE_REMARK_BYTES = 100  # a line on what was left out
 MAX_NAME_CHARS = 128
 MAX_PATTERN_CHARS = 2000
 MAX_RUNNING = 64
@@ -79,22 +83,28 @@ ROWS, COLUMNS = 40, 120  # of the terminal
 DEFAULT_TIMEOUT = 30
 MAX_TIMEOUT = 600
 PATTERN_TIMEOUT = 1
+PROGRAM_TIMEOUT = 5  # for `ps` and `lsof`
 STOP_TIMEOUT = 10  # from SIGINT to SIGTERM, while the leader lives
 WORKER_TIMEOUT = 3  # the same, once the leader has gone
 KILL_TIMEOUT = 5  # from SIGTERM to SIGKILL
+STOP_POLL = 0.1  # between looks at a tree that is ending, when no signal will tell us
+WORKER_POLL = 1  # the same, for workers that run on without their leader
+WATCH_POLL = 0.15  # between a waiting call's looks at processes and ports
 BANNER_GAP = 0.005  # between a port's opening and the line that announces it
 BURST_GAP = 0.05  # the silence that ends a banner or a trace
 QUIET = 0.5  # the silence that ends a rebuild's output
-PATIENCE = 2  # how long we wait for something that may never come
+READ_ON_TIMEOUT = 2  # how long we wait for that silence
+START_TIME = 2  # how long a start with no condition waits for a port
+ERROR_SILENCE = 2  # the silence after an error that ends a wait
+NEWER_MATCH_TIME = 2  # what fresh output is given to replace a match from before the call
+INPUT_TIMEOUT = 2  # for a daemon to take input, and again to answer it
 CLOSING_TIME = 0.1  # what pending calls get after the end of input
+FLUSH_TIMEOUT = 2  # for a pipe's last bytes to be taken
 NEVER = float("inf")
 
 THIS_FILE = os.path.abspath(__file__)
 T = TypeVar("T")
-
-
-class Failure(Exception):
-    """A call cannot do what it was asked. The message is the reply."""
+Json = Dict[str, Any]
 
 
 # ======================================================================================
@@ -154,24 +164,12 @@ class Screen:
         self.column, self.wraps = end, (end - 1) // COLUMNS
 
     def obey(self, command: str, count: int) -> None:
-        text, steps = self.rows[self.row], max(count, 1)
+        text = self.rows[self.row]
         if command in ("H", "f") or (command == "J" and count) or (command == "A" and count > ROWS):
             # A screen clear, or the jump that leads up to one. The error above it must stay.
             self.row = self.top = len(self.rows) - 1
             self.rescued += self.rows[-1] and self.rows[-1] + " "
             self.rows[-1], self.column, self.wraps = "", 0, 0
-        elif command in ("A", "F"):
-            for _ in range(min(steps, ROWS)):
-                if self.wraps:
-                    self.wraps -= 1
-                elif self.row > self.top:
-                    self.row -= 1
-                    self.wraps = max(len(self.rows[self.row]) - 1, 0) // COLUMNS
-        elif command in ("B", "E"):
-            self.row = min(self.row + steps, len(self.rows) - 1)
-        elif command in ("C", "D", "G"):
-            column = {"C": self.column + steps, "D": self.column - steps, "G": steps - 1}[command]
-            self.column = max(0, min(column, max(len(text), COLUMNS)))
         elif command == "J":
             self.rows[self.row :] = [text[: self.column]]
         elif command == "K":
@@ -181,6 +179,20 @@ class Screen:
             self.saved = (self.row, self.column)
         elif command == "u":
             self.row, self.column = max(self.top, min(self.saved[0], len(self.rows) - 1)), self.saved[1]
+        else:
+            self.move(command, max(count, 1))
+
+    def move(self, command: str, steps: int) -> None:
+        if command in ("A", "F"):
+            while steps > self.wraps and self.row > self.top:
+                steps, self.row = steps - self.wraps - 1, self.row - 1
+                self.wraps = max(len(self.rows[self.row]) - 1, 0) // COLUMNS
+            self.wraps = max(self.wraps - steps, 0)
+        elif command in ("B", "E"):
+            self.row = min(self.row + steps, len(self.rows) - 1)
+        elif command in ("C", "D", "G"):
+            column = {"C": self.column + steps, "D": self.column - steps, "G": steps - 1}[command]
+            self.column = max(0, min(column, max(len(self.rows[self.row]), COLUMNS)))
         if command in ("E", "F"):
             self.column = 0
 
@@ -397,6 +409,12 @@ def states_fault(text: str) -> bool:
     return bool(fault and not re.search(HARMLESS, text[: fault.end()]))
 
 
+def explains(text: str, earlier: list[str]) -> bool:
+    """A second fault begins an error of its own, unless it is the exception behind a log message."""
+    is_exception = re.match(rf"\s*(?:Traceback|{EXCEPTION})", text)
+    return bool(is_exception) and not any(re.match(rf"\s*{EXCEPTION}", line) for line in earlier)
+
+
 def error_end(texts: list[str], start: int) -> int:
     """Where the error that begins at `start` ends: after its excerpt, its traces and their causes."""
     end = start + 1
@@ -405,11 +423,10 @@ def error_end(texts: list[str], start: int) -> int:
     for index in range(start, min(start + MAX_ERROR_LINES, len(texts))):
         text, previous = texts[index], texts[end - 1]
         strays = sum(map(bool, texts[end:index]))  # unrecognised lines, which a later line may still tie in
-        if index - end >= REACH - 1 or strays > 1 + ("|" in text[:10]):  # an excerpt can tie in one more
+        is_far = index - end >= REACH - 1 or strays > (2 if "|" in text[:10] else 1)  # an excerpt ties in one more
+        if is_far or (index > start and re.match(NEW_RECORD, text)):
             break
         frame = bool(re.match(FRAME, text)) and not states_fault(text)
-        if index > start and re.match(NEW_RECORD, text):
-            break
         if index == start or re.match(DETAIL, text) or re.match(LINK, text):
             pass
         elif frame:
@@ -422,10 +439,7 @@ def error_end(texts: list[str], start: int) -> int:
         elif not previous.endswith(":") and indent(text) < indent(texts[start]) + 2:
             if not states_fault(text):
                 continue
-            # A second fault begins an error of its own, unless it is the exception behind a log message.
-            if traced or strays or not re.match(rf"\s*(?:Traceback|{EXCEPTION})", text):
-                break
-            if any(re.match(rf"\s*{EXCEPTION}", earlier) for earlier in texts[start:end]):
+            if traced or strays or not explains(text, texts[start:end]):
                 break
         end, traced = index + 1, traced or frame
         if re.match(r"[\s╭─]*Traceback \(most|\s+File \"", text):
@@ -492,7 +506,6 @@ class Error:
         )
         self.key = hash(re.sub(r"0x[\da-f]+|\d+", "0", "\n".join(text for _, text in lines)))
         self.count = 1
-        self.shown = False
 
 
 class ErrorBook:
@@ -514,13 +527,12 @@ class ErrorBook:
             self.unsearched += lost
             self.close()
         new = [line for line in self.log.lines(self.searched, spilled=True) if line[0] <= self.log.total]
-        lines, growing, end = self.carried + new, self.open, 0
+        lines, end = self.carried + new, 0
         self.searched, self.open = self.log.total, None
         for start, end, is_error in find_errors(lines):
             self.close()
             if is_error:
                 self.open = Error(lines[start:end])
-                self.open.shown = bool(growing and growing.shown and growing.cause == self.open.cause)
         if end and len(lines) - end < REACH and end - start < MAX_ERROR_LINES:
             self.carried = lines[start:]
         else:
@@ -547,30 +559,22 @@ class ErrorBook:
         self.update()
         return [error for error in self.add_open_to(dict(self.closed)).values() if error.last > number]
 
-    def unshown(self, number: int) -> list[Error]:
-        return [error for error in self.after(number) if not error.shown]
-
 
 # ======================================================================================
 # Keeper: hold one process tree, and end it
 # ======================================================================================
 # A host may SIGKILL the server half a second after its first signal, and a database needs longer
 # to close. So each daemon runs under a keeper: a fresh interpreter that outlives the server just
-# long enough to stop the tree properly. It is sent these functions as compiled code, so it starts
-# fast, and starts even after this file has changed. They can use nothing but `KEEPER_GLOBALS`, each
-# other and what `KEEPER_BOOT` imports, and they cannot have default arguments.
+# long enough to stop the tree properly. It is sent the text of this section alone, which takes a
+# fifth of the time and memory of the whole file. So the code here can use nothing but
+# `KEEPER_GLOBALS` and what `KEEPER_BOOT` imports.
 
-HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
-HAS_SUBREAPER = sys.platform == "linux"
-KEEPER_GLOBALS = ("HAS_PROC", "HAS_SUBREAPER", "WORKER_TIMEOUT", "KILL_TIMEOUT", "NEVER", "MIB")
-KEEPER_BOOT = (  # `_signal` is `signal` without the enums, which take longer to import than all the rest
-    "import marshal, os, select, _signal as signal, sys, time;"
-    "constants, codes, arguments = marshal.load(sys.stdin.buffer);"
-    "globals().update(constants, **{c.co_name: type(lambda: 0)(c, globals()) for c in codes});"
-    "keep(*arguments)"
-)
 
-Process = Tuple[int, int, bool, bytes, bytes]  # parent, group, is alive, start time, name
+class Process:
+    """One row of the process table."""
+
+    def __init__(self, parent: int, group: int, state: bytes = b"S", started: bytes = b"", name: bytes = b"") -> None:
+        self.parent, self.group, self.state, self.started, self.name = parent, group, state, started, name
 
 
 def adopt_orphans() -> bool:
@@ -578,7 +582,8 @@ def adopt_orphans() -> bool:
     try:
         import ctypes
 
-        return HAS_SUBREAPER and not ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+        pr_set_child_subreaper = 36
+        return HAS_SUBREAPER and not ctypes.CDLL(None).prctl(pr_set_child_subreaper, 1, 0, 0, 0)
     except (ImportError, OSError):
         return False
 
@@ -589,31 +594,33 @@ def ask_system(command: list[str]) -> list[bytes]:
 
     env = {"PATH": "/bin:/usr/bin:/usr/sbin:" + os.environ.get("PATH", "/sbin"), "LC_ALL": "C"}
     try:
-        done = subprocess.run(command, input=b"", capture_output=True, env=env, timeout=KILL_TIMEOUT)
+        done = subprocess.run(command, input=b"", capture_output=True, env=env, timeout=PROGRAM_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired):
         return []
     return done.stdout.splitlines()
 
 
-def process_table() -> dict[int, Process]:
-    table: dict[int, Process] = {}
-    if os.name == "nt":
-        return table
-    if not HAS_PROC:
-        columns = ("pid", "ppid", "pgid", "state", "lstart", "ucomm")  # lstart is five words
-        for line in ask_system(["ps", "-A", *(f"-o{column}=" for column in columns)]):
-            pid, parent, group, state, *rest = line.split()
-            alive = not state.startswith(b"Z")
-            table[int(pid)] = (int(parent), int(group), alive, b"".join(rest[:5]), b" ".join(rest[5:]))
-        return table
-    for entry in filter(str.isdigit, os.listdir("/proc")):
+def read_processes(pids: Iterable[int]) -> dict[int, Process]:
+    table = {}
+    for pid in pids:
         try:
-            with open(f"/proc/{entry}/stat", "rb", buffering=0) as file:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
                 head, _, tail = file.read(1000).rpartition(b")")  # the name may hold anything
             stat = tail.split()
-            table[int(entry)] = (int(stat[1]), int(stat[2]), stat[0] != b"Z", stat[19], head.partition(b"(")[2])
+            table[pid] = Process(int(stat[1]), int(stat[2]), stat[0], stat[19], head.partition(b"(")[2])
         except (OSError, IndexError):
             continue  # it has just exited
+    return table
+
+
+def process_table() -> dict[int, Process]:
+    if HAS_PROC:
+        return read_processes(map(int, filter(str.isdigit, os.listdir("/proc"))))
+    table = {}
+    columns = ("pid", "ppid", "pgid", "state", "lstart", "ucomm")  # lstart is five words
+    for line in ask_system(["ps", "-A", *(f"-o{column}=" for column in columns)]):
+        pid, parent, group, state, *rest = line.split()
+        table[int(pid)] = Process(int(parent), int(group), state[:1], b"".join(rest[:5]), b" ".join(rest[5:]))
     return table
 
 
@@ -621,13 +628,13 @@ def tree_members(table: dict[int, Process], keeper: int, known: dict[int, Proces
     """All that is in a keeper's session or is `known` from an earlier look, and their descendants."""
     found: list[int] = []
     children: dict[int, list[int]] = {}
-    for pid, (parent, _, _, started, _) in table.items():
+    for pid, process in table.items():
         try:
             # Ids are reused, so an earlier process is recognised by its start time too.
-            if os.getsid(pid) == keeper or (pid in known and known[pid][3] == started):
+            if os.getsid(pid) == keeper or (pid in known and known[pid].started == process.started):
                 found.append(pid)
             else:
-                children.setdefault(parent, []).append(pid)
+                children.setdefault(process.parent, []).append(pid)
         except OSError:
             continue  # it has exited, like the `ps` that listed itself
     for pid in found:
@@ -650,7 +657,7 @@ def send_signal(targets: Iterable[int], number: int) -> bool:
 
 def whole_groups(members: dict[int, Process]) -> list[int]:
     """Targets that cover a tree. A signal to a group also reaches children forked since we looked."""
-    return [pid if group == os.getpgrp() else -group for pid, (_, group, *_) in members.items()]
+    return [pid if process.group == os.getpgrp() else -process.group for pid, process in members.items()]
 
 
 def report(*words: object) -> None:
@@ -710,94 +717,120 @@ def reap(leader: int) -> tuple[int | None, bool]:
             code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else -os.WTERMSIG(status)
 
 
-def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], stop_timeout: float) -> None:
-    """The keeper's life. Its stdin is a socket to the server.
+class Keeper:
+    """Follows a tree until it is empty. A stop is SIGINT, then SIGTERM at `term_at`, then SIGKILL at `kill_at`."""
 
-    The byte "e" there means end the daemon's input. Any other byte, the end of file, or a signal
-    means stop. It reports on the same socket: see `Event`.
+    def __init__(self, leader: int, adopts: bool, stop_timeout: float) -> None:
+        self.leader, self.adopts, self.stop_timeout = leader, adopts, stop_timeout
+        self.members: dict[int, Process] = {}
+        self.must_stop = self.leader_gone = False
+        self.look_at = self.term_at = self.kill_at = NEVER
+
+    def due_at(self) -> float:
+        must_interrupt = self.must_stop and self.term_at == self.kill_at == NEVER
+        return 0 if must_interrupt else min(self.look_at, self.term_at, self.kill_at)
+
+    def step(self) -> bool:
+        """Take stock, and send the signal that is due. Returns whether anything is left."""
+        code, has_children = reap(self.leader)
+        self.leader_gone = self.leader_gone or code is not None
+        self.must_stop = self.must_stop or bool(code)
+        is_due = code is not None or time.monotonic() >= self.due_at()
+        if is_due and (has_children or not self.adopts):
+            self.look()
+        if not has_children and (self.adopts or all(process.state == b"Z" for process in self.members.values())):
+            report("gone", *([] if code is None else [code]))
+            return False
+        if code is not None:
+            report("exited", code)
+        if is_due and self.must_stop:
+            self.escalate(time.monotonic())
+        return True
+
+    def look(self) -> None:
+        table = process_table()
+        self.members = tree_members(table, os.getpid(), self.members)
+        if not table and send_signal([-self.leader], 0):  # with no way to list processes, the group is all we have
+            self.members = {self.leader: Process(0, self.leader)}
+        if self.leader_gone and not self.adopts:  # no signal will tell us when the last worker has gone
+            self.look_at = time.monotonic() + (STOP_POLL if self.must_stop else WORKER_POLL)
+
+    def escalate(self, now: float) -> None:
+        if self.term_at == self.kill_at == NEVER:
+            self.interrupt()
+            self.term_at = now + self.stop_timeout
+        if self.term_at < NEVER and self.leader_gone:
+            self.term_at = min(self.term_at, now + WORKER_TIMEOUT)  # children of `cmd &` ignore SIGINT
+        if now >= self.term_at:
+            report("forced", "SIGTERM")
+            send_signal(whole_groups(self.members), signal.SIGTERM)
+            send_signal(whole_groups(self.members), signal.SIGCONT)
+            self.term_at, self.kill_at = NEVER, now + min(KILL_TIMEOUT, self.stop_timeout)
+        elif now >= self.kill_at:
+            report("forced", "SIGKILL")
+            send_signal(whole_groups(self.members), signal.SIGKILL)
+            self.kill_at = now + STOP_POLL  # again and again: a process may fork as we look
+
+    def interrupt(self) -> None:
+        """One SIGINT, as Ctrl-C gives; to many servers a second means "skip the clean-up"."""
+        # Workers that a living master has moved out of the group are that master's to stop.
+        targets = [
+            -self.leader if process.group == self.leader else pid
+            for pid, process in self.members.items()
+            if process.group == self.leader or process.parent not in self.members
+        ]
+        send_signal(targets, signal.SIGINT)
+        send_signal(targets, signal.SIGCONT)
+
+
+def catch_signals() -> int:
+    """Returns a pipe from which the numbers of the signals that we get can be read."""
+    signals, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return signals
+
+
+def read_some(source: int, most: int) -> bytes:
+    try:
+        return os.read(source, most)
+    except OSError:  # how a terminal, or a socket that was reset, says end of file
+        return b""
+
+
+def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], stop_timeout: float) -> None:
+    """The keeper's life. Its stdin is a socket to the server, on which it also reports: see `Event`.
+
+    The byte "g" there means go, and "e" end the daemon's input. Any other, the end of file, or a signal means stop.
     """
     # We hold the server's ends too, so that its death gives the daemon no SIGPIPE, hangup or end of file.
     stdin, stdout, server_input, server_output = ends
     for descriptor in ends:
         os.set_inheritable(descriptor, False)
-    signals, signals_writer = os.pipe()
-    os.set_blocking(signals_writer, False)
-    signal.set_wakeup_fd(signals_writer, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    adopts = adopt_orphans()
-    leader = launch(*spec, stdin, stdout)
-    report("started", leader, int(adopts))
+    signals, adopts = catch_signals(), adopt_orphans()
+    report("ready", int(adopts))
+    if read_some(0, 1) != b"g":
+        return
+    keeper, sources = Keeper(launch(*spec, stdin, stdout), adopts, stop_timeout), [signals, 0]
+    report("started", keeper.leader)
     if not os.isatty(stdin):
         os.close(stdin)  # so that a write fails once the daemon has closed its input
-
-    members: dict[int, Process] = {}
-    sources, stop, leader_gone = [0, signals], False, False
-    look_at = term_at = kill_at = NEVER
-    while True:
-        code, has_children = reap(leader)
-        now = time.monotonic()
-        leader_gone = leader_gone or code is not None
-        interrupt = (stop or bool(code)) and term_at == kill_at == NEVER
-        if adopts and not has_children:
-            members = {}
-        elif interrupt or code is not None or now >= min(look_at, term_at, kill_at):
-            table = process_table()
-            members = tree_members(table, os.getpid(), members)
-            if not table and send_signal([-leader], 0):  # with no way to list processes, the group is all we have
-                members = {leader: (0, leader, True, b"", b"")}
-            # Without adoption no signal tells us when the last worker has gone, so we keep looking.
-            look_at = now + (0.1 if stop or code else 1) if leader_gone and not adopts else NEVER
-        alive = has_children or (not adopts and any(process[2] for process in members.values()))
-        if code is not None and alive:
-            report("exited", code)
-        if not alive:
-            report("gone", *([] if code is None else [code]))
-            os._exit(0)
-
-        if interrupt:
-            # One SIGINT, as Ctrl-C gives; to many servers a second means "skip the clean-up". Workers
-            # that a living master has moved out of the group are that master's to stop.
-            targets = [
-                -leader if group == leader else pid
-                for pid, (parent, group, *_) in members.items()
-                if group == leader or parent not in members
-            ]
-            send_signal(targets, signal.SIGINT)
-            send_signal(targets, signal.SIGCONT)
-            stop, term_at = True, now + stop_timeout
-        if term_at < NEVER and leader_gone:
-            term_at = min(term_at, now + WORKER_TIMEOUT)  # children of `cmd &` ignore SIGINT
-        if now >= term_at:
-            report("forced", "SIGTERM")
-            send_signal(whole_groups(members), signal.SIGTERM)
-            send_signal(whole_groups(members), signal.SIGCONT)
-            term_at, kill_at = NEVER, now + min(KILL_TIMEOUT, stop_timeout)
-        elif now >= kill_at:
-            report("forced", "SIGKILL")
-            send_signal(whole_groups(members), signal.SIGKILL)
-            kill_at = now + 0.1  # again and again: a process may fork as we look
-
-        wake_at = min(look_at, term_at, kill_at)
-        timeout = max(wake_at - time.monotonic(), 0) if wake_at < NEVER else None
+    while keeper.step():
+        timeout = max(keeper.due_at() - time.monotonic(), 0) if keeper.due_at() < NEVER else None
         for source in select.select(sources, [], [], timeout)[0]:
-            try:
-                data = os.read(source, 1 if source == 0 else MIB)
-            except OSError:
-                data = b""
-            if source == signals:
-                stop = stop or any(number != signal.SIGCHLD for number in data)
+            data = read_some(source, 1 if source == 0 else MIB)
+            if source == signals and any(number != signal.SIGCHLD for number in data):
+                keeper.must_stop = True
             elif source == 0 and data == b"e":
                 os.close(server_input)
-            elif source == 0 and data:
-                stop = True
-            elif source == 0:  # the server has gone: drain the output, or a goodbye would block
-                sources, stop = [signals, server_output], True
-
-
-KEEPER_CODE: list[Callable[..., object]] = [adopt_orphans, ask_system, process_table, tree_members]
-KEEPER_CODE += [send_signal, whole_groups, report, launch, reap, keep]
+            elif source == 0:
+                keeper.must_stop = True
+                if not data:  # the server has gone: drain the output, or a goodbye would block
+                    sources = [signals, server_output]
+    os._exit(0)  # a stop is waiting for us, and there is nothing to tidy
 
 
 # ======================================================================================
@@ -805,7 +838,28 @@ KEEPER_CODE += [send_signal, whole_groups, report, launch, reap, keep]
 # ======================================================================================
 
 WINDOWS = os.name == "nt"
+HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
+HAS_SUBREAPER = sys.platform == "linux"
 PYTHON = os.path.realpath(sys.executable)  # past a virtual environment, which may be deleted under us
+
+KEEPER_GLOBALS = "HAS_PROC HAS_SUBREAPER PROGRAM_TIMEOUT WORKER_TIMEOUT KILL_TIMEOUT STOP_POLL WORKER_POLL NEVER MIB"
+KEEPER_BOOT = (  # `_signal` is `signal` without the enums, which take longer to import than all the rest
+    "import marshal, os, select, _signal as signal, sys, time;"
+    "source, constants, arguments = marshal.load(sys.stdin.buffer);"
+    "globals().update(constants); exec('from __future__ import annotations\\n#' + source);"
+    "keep(*arguments)"
+)
+with open(THIS_FILE, encoding="utf-8") as this_file:  # now, since a branch switch may change or remove it
+    KEEPER_SOURCE = this_file.read().partition("\n# Keeper:")[2].partition("\n# Process trees:")[0]
+
+
+def start_thread(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, str(error)) from None
+    return thread
 
 
 class Spec(NamedTuple):
@@ -841,10 +895,16 @@ class Listener(NamedTuple):
     port: int
     host: str
     pid: int  # 0 if the owner is unknown
+    inode: int = 0  # by which Linux's owners are found
+
+
+class LineTooLong(Exception):
+    """A terminal would drop the end of this input. The argument is the most bytes that it takes."""
 
 
 # A tree's `events()` blocks, so it runs on a reader thread. It yields output as bytes, and else:
-#   ["started", pid, whether detached children are tracked] or ["failed", errno], always first
+#   ["ready", whether detached children are tracked]    all is set, and `begin()` will run the command
+#   ["started", pid] or ["failed", errno]
 #   ["exited", code]    the leader has ended and left others behind
 #   ["forced", how]     the stop needed more than an interrupt
 #   ["lost"]            the keeper was killed
@@ -855,12 +915,15 @@ Event = Any
 class PosixTree:
     """A process tree under a keeper."""
 
+    F_SETPIPE_SZ = 1031  # Linux's; `fcntl` names it from Python 3.10 on
+
     def __init__(self, spec: Spec, stop_timeout: float) -> None:
         import socket
 
         env = {os.fsencode(key): os.fsencode(value) for key, value in spec.environment().items()}
         encoded = (list(map(os.fsencode, spec.command)), os.fsencode(spec.workdir), env)
-        self.pty, self.capacity, self.adopts = spec.pty, 65536, False
+        self.pty, self.capacity = spec.pty, 65536
+        self.leader, self.adopts = 0, False
         with ExitStack() as ours, ExitStack() as theirs:
             self.socket, far_socket = socket.socketpair()
             ours.enter_context(self.socket)
@@ -891,9 +954,8 @@ class PosixTree:
                 start_new_session=True,
             )
             self.close = ours.pop_all().close
-        constants = {name: globals()[name] for name in KEEPER_GLOBALS}
-        codes = [function.__code__ for function in KEEPER_CODE]
-        self.orders = marshal.dumps((constants, codes, (encoded, ends, stop_timeout)))
+        constants = {name: globals()[name] for name in KEEPER_GLOBALS.split()}
+        self.orders = (KEEPER_SOURCE, constants, (encoded, ends, stop_timeout))
 
     @staticmethod
     def set_up_terminal(terminal: int) -> None:
@@ -907,32 +969,35 @@ class PosixTree:
 
     def events(self) -> Iterator[Event]:
         with suppress(OSError):
-            self.socket.sendall(self.orders)
+            self.socket.sendall(marshal.dumps(self.orders))
+        del self.orders  # it holds a whole environment
         event = self.receive() or ["failed", errno.ECHILD]
-        leader, self.adopts = event[1:] if event[0] == "started" else (0, False)
+        self.adopts = event == ["ready", 1]
         news = self.socket.fileno()
         while event and event[0] != "gone":
+            self.leader = event[1] if event[0] == "started" else self.leader
             yield event
-            while news not in select.select([news, self.output.fileno()], [], [])[0]:
+            while news not in select.select([news, self.output.fileno()], [], [])[0] and self.leader:
                 yield self.read()
             event = self.receive()
-            yield from self.drain()  # what a process printed comes before the news of its end
-        if leader and not event:
+            if self.leader:
+                yield from self.drain()  # what a process printed comes before the news of its end
+        if self.leader and not event:
             yield ["lost"]
-            self.kill_remains(leader)
+            self.kill_remains()
         self.keeper.wait()
         yield event or ["gone"]
 
-    def kill_remains(self, leader: int) -> None:
+    def kill_remains(self) -> None:
         """The dead keeper is still our unreaped child, so the id of its session cannot have been reused."""
         members: dict[int, Process] = {}
         while table := process_table():
             members = tree_members(table, self.keeper.pid, members)
             send_signal(whole_groups(members), signal.SIGKILL)
-            if not any(alive for _, _, alive, *_ in members.values()):
+            if all(process.state == b"Z" for process in members.values()):
                 return
-            time.sleep(BURST_GAP)
-        send_signal([-leader], signal.SIGKILL)
+            time.sleep(STOP_POLL)
+        send_signal([-self.leader], signal.SIGKILL)
 
     def receive(self) -> Event:
         with suppress(OSError), self.socket.makefile("rb", 0) as stream:
@@ -940,19 +1005,16 @@ class PosixTree:
         return []
 
     def read(self) -> bytes:
-        try:
-            chunk = os.read(self.output.fileno(), self.capacity)
-        except OSError:  # how a terminal says end of file
-            return b""
+        chunk = read_some(self.output.fileno(), self.capacity)
         if self.capacity < MIB and len(chunk) > self.capacity // 2 and HAS_PROC:
             import fcntl
 
-            # A filling pipe means a flood, which larger reads take in faster. Only then do we grow it
-            # (F_SETPIPE_SZ), since all of a user's pipes share one quota.
+            # A filling pipe means a flood, which larger reads take in faster. Only then do we grow it,
+            # since all of a user's pipes share one quota.
             self.capacity = MIB
             bytes(2 * MIB)  # once glibc has freed a larger block, it reuses memory for each read's buffer
             with suppress(OSError):
-                fcntl.fcntl(self.output, 1031, MIB)
+                fcntl.fcntl(self.output, self.F_SETPIPE_SZ, MIB)
         return chunk
 
     def drain(self) -> Iterator[bytes]:
@@ -969,7 +1031,7 @@ class PosixTree:
 
         limit = 4095 if sys.platform == "linux" else 1023
         if termios.tcgetattr(self.input)[3] & termios.ICANON and max(map(len, data.split(b"\n"))) > limit:
-            raise Failure(f"invalid text parameter: a terminal takes at most {limit} bytes a line")
+            raise LineTooLong(limit)
         # Enter sends a carriage return. Ctrl-D after part of a line only sends that part on.
         ending = b"" if not eof else b"\x04" if data[-1:] in b"\n" else b"\x04\x04"
         return data.replace(b"\n", b"\r") + ending
@@ -979,6 +1041,9 @@ class PosixTree:
             self.input.close()
             self.tell(b"e")
 
+    def begin(self) -> None:
+        self.tell(b"g")
+
     def stop(self) -> None:
         self.tell(b"s")
 
@@ -986,17 +1051,20 @@ class PosixTree:
         with suppress(OSError):  # the keeper has just exited, which `events` will report
             self.socket.send(order)
 
-    def pids(self, table: Callable[[], dict[int, Process]]) -> Iterable[int]:
+    def pids(self, table: Callable[[], dict[int, Process]]) -> list[int]:
         keeper = self.keeper.pid
         if not (HAS_PROC and self.adopts and os.path.exists(f"/proc/{keeper}/task/{keeper}/children")):
-            return tree_members(table(), keeper, {})
+            return list(tree_members(table(), keeper, {}))
         found = [keeper]  # the quick way: its cost does not grow with the rest of the machine
         for pid in found:
             with suppress(OSError):
                 for thread in os.listdir(f"/proc/{pid}/task"):
-                    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
                         found += map(int, file.read().split())
         return found[1:]
+
+
+NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST_DUMP, NLMSG_DONE, TCP_LISTEN = 4, 20, 0x301, 3, 10
 
 
 def linux_listening_sockets() -> list[tuple[int, bytes, int]]:
@@ -1005,21 +1073,19 @@ def linux_listening_sockets() -> list[tuple[int, bytes, int]]:
 
     found = []
     for family, width, table in ((socket.AF_INET, 4, "tcp"), (socket.AF_INET6, 16, "tcp6")):
-        try:
-            # sock_diag(7) can be asked for listeners alone, where /proc walks every connection.
-            with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 4) as kernel:
-                kernel.send(struct.pack("=IHH8xBBxxI48x", 72, 20, 0x301, family, socket.IPPROTO_TCP, 1 << 10))
-                data = kernel.recv(65536)
-                while struct.unpack_from("=H", data, 4) == (20,):
-                    length, port, address, inode = struct.unpack_from("=I16x2s2x16s44xI", data)
-                    found.append((int.from_bytes(port, "big"), address[:width], inode))
-                    data = data[length:] or kernel.recv(65536)
-                if struct.unpack_from("=H10xi", data, 4) == (3, 0):  # NLMSG_DONE, with no error
-                    continue
-        except OSError:
-            pass  # sandboxes often forbid netlink
-        with suppress(OSError), open(f"/proc/net/{table}") as file:
-            for fields in (fields for fields in map(str.split, file) if fields[3] == "0A"):
+        # sock_diag(7) can be asked for listeners alone, in 0.06 ms. /proc walks every connection, in 9 ms.
+        query = struct.pack("=BBxxI48x", family, socket.IPPROTO_TCP, 1 << TCP_LISTEN)
+        with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(struct.pack("=IHH8x", 16 + len(query), SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST_DUMP) + query)
+            data = kernel.recv(65536)
+            while struct.unpack_from("=H", data, 4) == (SOCK_DIAG_BY_FAMILY,):
+                length, port, address, inode = struct.unpack_from("=I16x2s2x16s44xI", data)
+                found.append((int.from_bytes(port, "big"), address[:width], inode))
+                data = data[length:] or kernel.recv(65536)
+            if struct.unpack_from("=H10xi", data, 4) == (NLMSG_DONE, 0):  # with no error
+                continue
+        with suppress(OSError), open(f"/proc/net/{table}") as file:  # sandboxes often forbid netlink
+            for fields in (fields for fields in map(str.split, file) if fields[3] == f"{TCP_LISTEN:02X}"):
                 words = [int(word, 16) for word in re.findall(r"\w{4,8}", fields[1])]
                 found.append((words.pop(), struct.pack(f"={len(words)}I", *words), int(fields[9])))
     return found
@@ -1032,30 +1098,29 @@ def host_of(address: bytes) -> str:
     return socket.inet_ntop(family, address).replace("::ffff:", "")
 
 
-def posix_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
-    """Every listener we can see. Owners are looked for among `pids` at least."""
-    import socket
-
+def posix_listeners() -> list[Listener]:
     if HAS_PROC:
-        sockets = linux_listening_sockets()
-        owners: dict[str, int] = {}
-        for pid in pids if sockets else ():
-            with suppress(OSError):
-                for name in os.listdir(f"/proc/{pid}/fd"):
-                    with suppress(OSError):
-                        owners.setdefault(os.readlink(f"/proc/{pid}/fd/{name}"), pid)
-        return [Listener(p, host_of(address), owners.get(f"socket:[{inode}]", 0)) for p, address, inode in sockets]
+        return [Listener(port, host_of(address), 0, inode) for port, address, inode in linux_listening_sockets()]
+    # lsof shows only our user's sockets. We do not connect to find others: that uses up a debugger's one accept.
     found, fields = [], {}
     for line in map(bytes.decode, ask_system(["lsof", "-nPw", "-iTCP", "-sTCP:LISTEN", "-Fptn"])):
         fields[line[:1]] = line[1:]
-        if line.startswith("n"):
-            host, _, number = line[1:].rpartition(":")
+        host, _, number = line[1:].rpartition(":")
+        if line.startswith("n") and number.isdecimal():
             host = host.replace("*", "::" if fields["t"] == "IPv6" else "0.0.0.0").strip("[]")
             found.append(Listener(int(number), host, int(fields["p"])))
-    if port and all(listener.port != port for listener in found):  # lsof shows only our user's sockets
-        with suppress(OSError), socket.create_connection(("localhost", port), QUIET):
-            found.append(Listener(port, "localhost", 0))
     return found
+
+
+def with_owners(listeners: list[Listener], pids: Iterable[int]) -> list[Listener]:
+    """Linux lists sockets without their owners, so look for those among `pids`."""
+    owners: dict[str, int] = {}
+    for pid in pids if any(listener.inode for listener in listeners) else ():
+        with suppress(OSError):
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    owners.setdefault(os.readlink(f"/proc/{pid}/fd/{name}"), pid)
+    return [listener._replace(pid=owners.get(f"socket:[{listener.inode}]", listener.pid)) for listener in listeners]
 
 
 def url_of(listener: Listener) -> str:
@@ -1068,6 +1133,11 @@ def url_of(listener: Listener) -> str:
             probe.bind(("::1", 0))
             host = "::1"
     return f"http://[{host}]:{listener.port}" if ":" in host else f"http://{host}:{listener.port}"
+
+
+CREATE_SUSPENDED, DETACHED_PROCESS, CREATE_NO_WINDOW = 0x4, 0x8, 0x08000000
+JOB_PROCESS_ID_LIST, JOB_EXTENDED_LIMITS, JOB_KILL_ON_CLOSE = 3, 9, 0x2000
+WINDOWS_AF_INET, WINDOWS_AF_INET6, TCP_TABLE_OWNER_PID_LISTENER = 2, 23, 3
 
 
 def windows_api(library: str = "kernel32") -> Any:
@@ -1103,7 +1173,6 @@ def windows_command(spec: Spec, env: dict[str, str]) -> tuple[str, str]:
 class WindowsTree:
     """A process tree in a Job Object. It needs no keeper: Windows ends the job when our handle closes."""
 
-    adopts = True  # however far a child detaches, it stays in the job
     # Ctrl-C can only be sent from inside a console, so a helper joins the daemon's hidden one.
     CTRL_C = (
         "import ctypes, sys; k = ctypes.windll.kernel32; k.FreeConsole();"
@@ -1125,21 +1194,21 @@ class WindowsTree:
             stdin=pipe,
             stdout=pipe,
             stderr=subprocess.STDOUT,
-            creationflags=0x08000004,  # CREATE_NO_WINDOW, and CREATE_SUSPENDED until it is in the job
+            creationflags=CREATE_NO_WINDOW | CREATE_SUSPENDED,  # until it is in the job, and is told to begin
         )
         self.input: Any = self.leader.stdin
         self.output: Any = self.leader.stdout
         self.stop_timeout, self.stop_asked = stop_timeout, False
+        self.decided = threading.Event()  # it is to begin, or to stop
         self.changed = threading.Event()  # the leader has exited, or a stop was asked for
         self.queue: queue.Queue[Event] = queue.Queue(1)
-        self.job, handle = kernel.CreateJobObjectW(None, None), int(vars(self.leader)["_handle"])
-        limits = struct.pack("16xI", 0x2000).ljust(144 if sys.maxsize > 2**32 else 112, b"\0")  # KILL_ON_JOB_CLOSE
-        limited = kernel.SetInformationJobObject(self.job, 9, limits, len(limits))
-        if not limited or not kernel.AssignProcessToJobObject(self.job, handle):
+        self.job, self.handle = kernel.CreateJobObjectW(None, None), int(vars(self.leader)["_handle"])
+        limits = struct.pack("16xI", JOB_KILL_ON_CLOSE).ljust(144 if sys.maxsize > 2**32 else 112, b"\0")
+        limited = kernel.SetInformationJobObject(self.job, JOB_EXTENDED_LIMITS, limits, len(limits))
+        if not limited or not kernel.AssignProcessToJobObject(self.job, self.handle):
             self.leader.kill()
             self.close()
             raise OSError("Windows would not put it in a Job Object")
-        windows_api("ntdll").NtResumeProcess(handle)
 
     def events(self) -> Iterator[Event]:
         def read() -> None:
@@ -1151,11 +1220,14 @@ class WindowsTree:
             self.leader.wait()
             self.changed.set()
 
-        reader = threading.Thread(target=read, daemon=True)
-        reader.start()
-        for work in (await_leader, partial(self.watch, reader)):
-            threading.Thread(target=work, daemon=True).start()
-        event: Event = ["started", self.leader.pid, 1]
+        yield ["ready", 1]  # however far a child detaches, it stays in the job
+        self.decided.wait()
+        event: Event = ["gone"]  # closing the job ends a leader that never ran
+        if not self.stop_asked:
+            windows_api("ntdll").NtResumeProcess(self.handle)
+            start_thread(partial(self.watch, start_thread(read)))
+            start_thread(await_leader)
+            event = ["started", self.leader.pid]
         while event[0] != "gone":
             yield event
             event = self.queue.get()
@@ -1170,7 +1242,9 @@ class WindowsTree:
                 self.queue.put(["exited", code])
             if (self.stop_asked or code) and force_at == NEVER:
                 helper = [PYTHON, "-I", "-S", "-c", self.CTRL_C, str(self.leader.pid if code is None else pids[-1])]
-                failed = subprocess.run(helper, input=b"", capture_output=True, creationflags=8).returncode  # detached
+                failed = subprocess.run(
+                    helper, input=b"", capture_output=True, creationflags=DETACHED_PROCESS
+                ).returncode
                 force_at = time.monotonic() + (0 if failed else self.stop_timeout)
                 self.input.close()  # or cmd.exe would wait for an answer to "Terminate batch job?"
             if code is not None and force_at < NEVER:
@@ -1178,8 +1252,8 @@ class WindowsTree:
             if time.monotonic() >= force_at and self.pids():
                 self.queue.put(["forced", "TerminateJobObject"])
                 windows_api().TerminateJobObject(self.job, 1)
-            time.sleep(BURST_GAP if force_at < NEVER else QUIET)
-        reader.join(PATIENCE)
+            time.sleep(STOP_POLL if force_at < NEVER else WORKER_POLL)
+        reader.join(FLUSH_TIMEOUT)
         self.queue.put(["gone", self.leader.wait()])
 
     def keystrokes(self, text: str, eof: bool) -> bytes:
@@ -1188,15 +1262,19 @@ class WindowsTree:
     def end_input(self) -> None:
         self.input.close()
 
+    def begin(self) -> None:
+        self.decided.set()
+
     def stop(self) -> None:
         self.stop_asked = True
+        self.decided.set()
         self.changed.set()
 
     def pids(self, table: object = None) -> list[int]:
         import ctypes
 
-        found = ctypes.create_string_buffer(65536)  # JOBOBJECT_BASIC_PROCESS_ID_LIST
-        windows_api().QueryInformationJobObject(self.job, 3, found, len(found), None)
+        found = ctypes.create_string_buffer(65536)
+        windows_api().QueryInformationJobObject(self.job, JOB_PROCESS_ID_LIST, found, len(found), None)
         return list(struct.unpack_from(f"{struct.unpack_from('4xI', found)[0]}P", found, 8))
 
     def close(self) -> None:
@@ -1204,13 +1282,16 @@ class WindowsTree:
         windows_api().CloseHandle(self.job)
 
 
-def windows_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
+def windows_listeners() -> list[Listener]:
     import ctypes
 
     found, table = [], ctypes.create_string_buffer(MIB // 4)
-    for family, layout in ((2, "=4x4s2s10xI"), (23, "=16s4x2s30xI")):  # MIB_TCP(6)ROW_OWNER_PID
+    for family, layout in ((WINDOWS_AF_INET, "=4x4s2s10xI"), (WINDOWS_AF_INET6, "=16s4x2s30xI")):
         room = ctypes.byref(ctypes.c_ulong(len(table)))
-        if windows_api("iphlpapi").GetExtendedTcpTable(table, room, False, family, 3, 0) == 0:  # listeners only
+        if (
+            windows_api("iphlpapi").GetExtendedTcpTable(table, room, False, family, TCP_TABLE_OWNER_PID_LISTENER, 0)
+            == 0
+        ):
             for index in range(struct.unpack_from("I", table)[0]):
                 address, number, pid = struct.unpack_from(layout, table, 4 + index * struct.calcsize(layout))
                 found.append(Listener(int.from_bytes(number, "big"), host_of(address), pid))
@@ -1219,15 +1300,35 @@ def windows_listeners(pids: Iterable[int], port: int | None) -> list[Listener]:
 
 Tree: type[PosixTree | WindowsTree] = WindowsTree if WINDOWS else PosixTree
 find_listeners = windows_listeners if WINDOWS else posix_listeners
+all_processes: Callable[[], dict[int, Process]] = dict if WINDOWS else process_table
+
+
+def looks_run_programs() -> bool:
+    return not (HAS_PROC or WINDOWS)
+
+
+def write_input(descriptor: int, data: bytes, is_wanted: Callable[[], bool]) -> None:
+    """Blocks until a daemon has taken all of `data`. Closes the descriptor."""
+    rest = memoryview(data)
+    with open(descriptor, "wb", buffering=0) as stream:
+        while rest and is_wanted():
+            written = stream.write(rest)
+            rest = rest[written or 0 :]
+            if not written:  # a full terminal
+                select.select([], [descriptor], [], STOP_POLL)
+
+
+class Runaway(Exception):
+    """A block has run past its `time_limit`."""
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raise TimeoutError in a block that runs too long. `re` holds up every thread, but heeds a signal."""
+    """Raise `Runaway` in a block that runs too long. `re` holds up every thread, but heeds a signal."""
 
     def expire(*_: object) -> None:
         if armed:  # the timer may fire just as the block ends
-            raise TimeoutError
+            raise Runaway
 
     armed = True
     with ExitStack() as undo:
@@ -1304,7 +1405,7 @@ def guarantees() -> list[tuple[bool, str]]:
 
 
 # ======================================================================================
-# Daemons: named states, the registry, waiting
+# Daemons: the loop, named states, the registry, and the facts about each
 # ======================================================================================
 
 Steps = Generator[None, None, T]  # work that yields whenever it has to wait
@@ -1370,6 +1471,26 @@ class Loop:
             yield
         return True
 
+    def in_thread(self, work: Callable[[], T]) -> Steps[T]:
+        """Run what blocks on a thread of its own. It must change nothing that the loop's tasks use."""
+
+        def run() -> None:
+            finish: Callable[[], object]
+            try:
+                finish = partial(results.append, work())
+            except Exception as error:
+                finish = partial(errors.append, error)
+            self.events.put(finish)
+
+        results: list[T] = []
+        errors: list[Exception] = []
+        start_thread(run)
+        while not results:
+            if errors:
+                raise errors[0]
+            yield
+        return results[0]
+
     def relay(self, items: Iterable[T], handle: Callable[[T], T | None]) -> None:
         """Read `items` on a thread and handle each on ours. A handler may return a part for later."""
         # Held from an item's hand-over until it is handled. A reader is never further ahead than
@@ -1381,7 +1502,7 @@ class Loop:
                 turn.acquire()
                 self.events.put(partial(self.deliver, handle, item, turn))
 
-        threading.Thread(target=read, daemon=True).start()
+        start_thread(read)
 
     def deliver(self, handle: Callable[[T], T | None], item: T, turn: threading.Lock) -> None:
         rest = None
@@ -1417,7 +1538,7 @@ class LogFile:
         self.stem = os.path.join(folder, f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}")
         self.path = ""
         self.file: BinaryIO | None = None
-        self.problem: str | None = None  # the first one; empty once it has been told
+        self.problem: str | None = None  # the first one
 
     def open(self) -> None:
         for suffix in ("", *(f"-{number}" for number in range(2, 10))):
@@ -1451,8 +1572,7 @@ class LogFile:
         file.truncate()
 
     def complain(self, error: OSError) -> None:
-        if self.problem is None:
-            self.problem = error.strerror
+        self.problem = self.problem or error.strerror
 
     def close(self) -> None:
         file, self.file = self.file, None
@@ -1462,16 +1582,13 @@ class LogFile:
 
 
 class Output:
-    """All that was printed under one name, across restarts, and how far the agent has read."""
+    """All that was printed under one name, across restarts."""
 
     def __init__(self, max_lines: int, file: LogFile | None = None) -> None:
         self.log, self.file = Log(max_lines), file
         self.errors = ErrorBook(self.log)
         self.printed_at = 0.0
         self.chunks = 0
-        self.shown = 0  # the highest finished line that a reply has shown
-        self.shown_prompt: Line = (0, "")  # the unfinished line, as a reply last showed it
-        self.announced = 0  # errors up to this line have had their notice
         self.waiters = 0  # calls that need to see every line
         self.allowance = self.allowance_ends = 0.0  # how many more lines to search for errors, until when
 
@@ -1498,6 +1615,15 @@ class Output:
         self.allowance -= max(self.log.total - total, len(chunk) / 1000, spent)
         return len(chunk)
 
+    @contextmanager
+    def every_line(self) -> Iterator[None]:
+        """Meanwhile, however fast lines come, each is there for the loop's tasks to see once."""
+        self.waiters += 1
+        try:
+            yield
+        finally:
+            self.waiters -= 1
+
     def begin_run(self) -> None:
         if self.log.total:
             self.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
@@ -1513,65 +1639,52 @@ class Output:
             self.file.close()
 
 
-def matching(pattern: Pattern[str], texts: Iterable[str]) -> list[int]:
-    """The indexes of the texts that a caller's pattern matches."""
-    try:
-        with time_limit(PATTERN_TIMEOUT):
-            return [index for index, text in enumerate(texts) if pattern.search(text)]
-    except TimeoutError:
-        raise Failure("gave up on the pattern: it backtracks too long. The daemon is unaffected.") from None
-
-
-class Conditions(NamedTuple):
-    wait_for: Pattern[str] | None = None
-    port: int | None = None
-    until_exit: bool = False
-    timeout: float | None = None
-
-    @property
-    def given(self) -> bool:
-        return bool(self.wait_for or self.port or self.until_exit)
-
-    def limit(self, default: float) -> float:
-        return default if self.timeout is None else self.timeout
-
-
 class State(Enum):
-    STARTING = 1  # to RUNNING, or to STOPPING if the command cannot be run
-    RUNNING = 2  # to STOPPING when asked or when the leader fails; to GONE when the last process exits
-    STOPPING = 3  # to GONE
-    GONE = 4
+    PREPARING = 1  # to STARTING once the keeper is up, or to STOPPING if it cannot come up
+    STARTING = 2  # to RUNNING, or to STOPPING if the command cannot or may not be run
+    RUNNING = 3  # to STOPPING when asked or when the leader fails; to GONE when the last process exits
+    STOPPING = 4  # to GONE
+    GONE = 5
+
+
+class Input(Enum):
+    SENT = 1
+    BEHIND = 2  # earlier input is still on its way
+    ENDED = 3  # by us
+    CLOSED = 4  # by the daemon
+    UNREAD = 5
 
 
 class Daemon:
     """One run of a command. A restart makes a new one, which takes over the `Output`."""
 
-    def __init__(self, name: str, spec: Spec, conditions: Conditions, output: Output, stop_timeout: float) -> None:
-        self.name, self.spec, self.conditions, self.output = name, spec, conditions, output
+    def __init__(self, name: str, spec: Spec, asked: Json, output: Output, stop_timeout: float) -> None:
+        self.name, self.spec, self.output = name, spec, output
+        self.asked = asked  # the conditions of its start, which a restart repeats
         self.tree = Tree(spec, stop_timeout)
-        self.state = State.STARTING
+        self.state = State.PREPARING
         self.changed_at = time.monotonic()  # when it started, and later when it ended
         self.after = output.log.total  # this run's lines come after that one
         self.last = self.after  # and end with this one
         self.pid = 0
-        self.errno: int | None = None  # why it could not start
+        self.adopts = False  # whether children that detach are tracked
+        self.errno = errno.ECHILD  # why it did not start, if it has no pid in the end
         self.code: int | None = None  # the leader's; negative for a signal
         self.forced = ""  # the most force that stopping it took
         self.keeper_lost = False
         self.stop_asked = False
-        self.end_told = False
         self.listed = True
-        self.writing = False  # while input is on its way
+        self.writer: Task | None = None  # the latest input
         self.match: tuple[Pattern[str], Line] | None = None  # the latest, for a start that is repeated
         self.busy_ports: set[int] = set()  # taken before this run began, and ever since
 
     @property
     def running(self) -> bool:
-        return self.state in (State.STARTING, State.RUNNING)
+        return self.state not in (State.STOPPING, State.GONE)
 
     @property
-    def unshown_after(self) -> int:
-        return max(self.after, self.output.shown)
+    def failed(self) -> bool:
+        return not self.stop_asked and (bool(self.code) or self.keeper_lost)
 
     def handle(self, event: Event) -> Event:
         if isinstance(event, bytes):
@@ -1579,8 +1692,10 @@ class Daemon:
             self.last = self.output.log.total + 1
             return event[taken:]
         kind, *values = event
-        if kind == "started":
-            self.state, self.pid = State.RUNNING, values[0]
+        if kind == "ready":
+            self.state, self.adopts = State.STARTING, bool(values[0])
+        elif kind == "started":
+            self.state, self.pid, self.changed_at = State.RUNNING, values[0], time.monotonic()
             self.output.begin_run()
         elif kind == "failed":
             self.state, self.errno = State.STOPPING, values[0]
@@ -1594,59 +1709,67 @@ class Daemon:
         if kind == "gone":
             self.state, self.changed_at = State.GONE, time.monotonic()
             self.tree.close()
-            self.output.end_run()
-            self.last = self.output.log.total
+            if self.pid:
+                self.output.end_run()
+                self.last = self.output.log.total
         return None
+
+    def leave(self, state: State) -> Steps[None]:
+        while self.state is state:
+            yield
+
+    def begin(self, busy_ports: set[int]) -> Steps[None]:
+        self.busy_ports, self.after, self.last = busy_ports, self.output.log.total, self.output.log.total
+        self.tree.begin()
+        yield from self.leave(State.STARTING)
 
     def stop(self) -> Steps[None]:
         if self.running:
             self.state, self.stop_asked = State.STOPPING, True
             self.tree.stop()
-        while self.state is not State.GONE:
-            yield
+        yield from self.leave(State.STOPPING)
 
-    def write(self, loop: Loop, text: str, eof: bool) -> Steps[str]:
-        """Send input, from a thread since the daemon may not be reading. Returns what went wrong."""
-
-        def send(descriptor: int, data: memoryview) -> Iterator[str]:
-            try:
-                with open(descriptor, "wb", buffering=0) as stream:
-                    while data and self.state is not State.GONE:
-                        written = stream.write(data)
-                        data = data[written or 0 :]
-                        if not written:  # a full terminal
-                            select.select([], [descriptor], [], QUIET)
-                yield ""
-            except OSError:
-                yield "it has closed its input"
-
-        def sent(problem: str) -> None:
-            self.writing = False
-            outcome.append(problem)
+    def write(self, loop: Loop, text: str, eof: bool) -> Steps[Input]:
+        def send(data: bytes) -> Steps[None]:
+            # A copy, since the original is closed at the daemon's end and its number may then be reused.
+            copy = os.dup(self.tree.input.fileno())
+            yield from loop.in_thread(partial(write_input, copy, data, lambda: self.state is not State.GONE))
             if eof and self.state is not State.GONE:
                 self.tree.end_input()
 
-        outcome: list[str] = []
-        if not (yield from loop.until(lambda: self.state is not State.STARTING and not self.writing, PATIENCE)):
-            return "it has not read the earlier input yet"
+        if not (yield from loop.until(lambda: not self.writer or self.writer.done, INPUT_TIMEOUT)):
+            return Input.BEHIND
         if self.tree.input.closed:
-            return "its input was ended"
-        data = memoryview(self.tree.keystrokes(text, eof))
-        # A copy, since the original is closed at the daemon's end and its number may then be reused.
-        loop.relay(send(os.dup(self.tree.input.fileno()), data), sent)
-        self.writing = True
-        yield from loop.until(lambda: outcome, PATIENCE)
-        return outcome[0] if outcome else "it is not reading its input; the rest will follow if it does"
+            return Input.ENDED
+        writer = self.writer = loop.add(send(self.tree.keystrokes(text, eof)))  # it outlasts a call that gives up
+        writer.advance()
+        if not (yield from loop.until(lambda: writer.done, INPUT_TIMEOUT)):
+            return Input.UNREAD
+        if isinstance(writer.error, OSError) and writer.error.errno in (errno.EPIPE, errno.EINVAL, errno.EIO):
+            return Input.CLOSED
+        writer.outcome()
+        return Input.SENT
 
 
-class Ports:
-    """Who listens where, at one moment. Strangers are identified only on request: that is slow."""
+class Look(Enum):
+    """How much a survey finds out. Each costs more than the one before."""
 
-    def __init__(self, daemons: Iterable[Daemon], port: int | None = None, strangers: bool = False) -> None:
-        living = [daemon for daemon in daemons if daemon.state is not State.GONE]
-        self.table = lru_cache(None)(process_table)
-        self.owners = {pid: daemon for daemon in living for pid in daemon.tree.pids(self.table)}
-        self.listeners = sorted(find_listeners([*self.owners, *(self.table() if strangers else ())], port))
+    PROCESSES = 1
+    PORTS = 2
+    STRANGERS = 3  # also who holds the ports that are not our daemons'
+
+
+class Survey:
+    """Which processes the daemons have and who listens where, at one moment."""
+
+    def __init__(self, daemons: list[Daemon], look: Look) -> None:
+        self.taken_at, self.look = time.monotonic(), look
+        # Listeners first, so that no owner of one is too young to be among the processes.
+        listeners = [] if look is Look.PROCESSES else find_listeners()
+        table = lru_cache(None)(all_processes)
+        self.owners = {pid: daemon for daemon in daemons for pid in daemon.tree.pids(table)}
+        self.processes = table() if look is Look.STRANGERS else {}
+        self.listeners = sorted(with_owners(listeners, [*self.owners, *self.processes]))
 
     def of(self, daemon: Daemon) -> dict[int, Listener]:
         own = [listener for listener in self.listeners if self.owners.get(listener.pid) is daemon]
@@ -1656,6 +1779,10 @@ class Ports:
         return [listener for listener in self.listeners if listener.port == port]
 
 
+class Unfinished(Exception):
+    """A start or a stop is taking longer than any call should wait. It goes on."""
+
+
 class Registry:
     """The daemons by name. Starts and stops of one name take turns, so it never has two trees."""
 
@@ -1663,7 +1790,7 @@ class Registry:
         self.loop, self.max_lines, self.stop_timeout, self.log_dir = loop, max_lines, stop_timeout, log_dir
         self.daemons: dict[str, Daemon] = {}
         self.turns: dict[str, Task] = {}  # the last in line for each name
-        self.started: list[Daemon] = []  # those whose end may still be news
+        self.replaced: deque[Daemon] = deque(maxlen=MAX_REMEMBERED)  # runs whose end may still be news
 
     def in_turn(self, name: str, steps: Steps[T]) -> Steps[T]:
         """Run `steps` in a task of their own, so that a cancelled call leaves nothing half done."""
@@ -1677,206 +1804,396 @@ class Registry:
         task = self.turns[name] = self.loop.add(queued(self.turns.get(name)))
         task.advance()  # at once, so that the next call in a batch finds the name
         if not (yield from self.loop.until(lambda: task.done, self.stop_timeout + 4 * KILL_TIMEOUT)):
-            why = "the server is closing, which stops it" if self.loop.closing_at < NEVER else "that goes on"
-            raise Failure(f"daemon {name} has not finished starting or stopping; {why}")
+            raise Unfinished(name)
         result: T = task.outcome()
         return result
 
-    def settled(self, name: str) -> bool:
-        return name not in self.turns or self.turns[name].done
+    def after_turns(self, names: Iterable[str], timeout: float) -> Steps[bool]:
+        """Wait for the starts and stops that were asked for before now."""
+        tasks = [self.turns[name] for name in names if name in self.turns]
+        return self.loop.until(lambda: all(task.done for task in tasks), timeout)
 
-    def start(self, name: str, spec: Spec, conditions: Conditions, restart: bool) -> Steps[tuple[Daemon, bool]]:
-        """Returns the daemon of that name, and whether it is a new one."""
-        old = self.daemons.get(name)
-        if old and old.running and not restart:
-            return old, False
-        if old:
-            yield from old.stop()
-        if sum(daemon.running for daemon in self.daemons.values()) >= MAX_RUNNING:
-            raise OSError(f"{MAX_RUNNING} daemons are running, which is the limit; stop one first")
-        file = LogFile(self.log_dir, name) if self.log_dir else None
+    def launch(self, name: str, spec: Spec, asked: Json, check: Callable[[], None], restart: bool) -> Steps[Daemon]:
+        """Replace the daemon of that name. All that can fail is tried first, so that a failure costs no healthy run."""
+        old, file = self.daemons.get(name), LogFile(self.log_dir, name) if self.log_dir else None
+        check()
         output = old.output if old and restart else Output(self.max_lines, file)
-        daemon = Daemon(name, spec, conditions, output, self.stop_timeout)
-        # The keeper is still booting, and runs nothing until the reader sends it its orders.
-        daemon.busy_ports = {listener.port for listener in find_listeners((), conditions.port)}
-        self.loop.relay(daemon.tree.events(), daemon.handle)
-        self.daemons[name] = daemon
-        while daemon.state is State.STARTING or (daemon.errno is not None and daemon.state is not State.GONE):
-            yield
-        if daemon.errno is not None:
+        daemon = Daemon(name, spec, asked, output, self.stop_timeout)
+        with ExitStack() as undo:
+            undo.callback(daemon.tree.close)
+            self.loop.relay(daemon.tree.events(), daemon.handle)
+            undo.pop_all()
+        try:
+            if not old or old.state is State.GONE:
+                self.daemons[name] = daemon
+            yield from daemon.leave(State.PREPARING)
+            if old and daemon.running:
+                yield from old.stop()
+            busy_ports = {listener.port for listener in (yield from self.survey([], Look.PORTS)).listeners}
+            check()  # again: the stop took time, in which a link may have come to lead elsewhere
+            if daemon.running:
+                yield from daemon.begin(busy_ports)
+            if not daemon.pid:
+                raise OSError(daemon.errno, os.strerror(daemon.errno), spec.command[0])
+        except Exception:
+            yield from daemon.stop()
             del self.daemons[name]
             self.daemons.update({name: old} if old else {})
-            raise OSError(daemon.errno, os.strerror(daemon.errno), spec.command[0])
-        self.started.append(daemon)
-        return daemon, True
+            raise
+        self.daemons[name] = daemon
+        self.replaced.extend([old] if old else [])
+        return daemon
+
+    def survey(self, daemons: Iterable[Daemon], look: Look) -> Steps[Survey]:
+        living = [daemon for daemon in daemons if daemon.pid and daemon.state is not State.GONE]
+        if look is Look.STRANGERS or looks_run_programs():
+            survey = yield from self.loop.in_thread(partial(Survey, living, look))
+        else:  # quick here, where a thread would queue for the interpreter behind a flood at every file it reads
+            survey = Survey(living, look)
+        for daemon in living if look is not Look.PROCESSES else ():
+            daemon.busy_ports &= {listener.port for listener in survey.listeners}
+        return survey
 
     def forget_old(self) -> None:
-        gone = [daemon for daemon in self.daemons.values() if daemon.state is State.GONE and self.settled(daemon.name)]
+        idle = [daemon for name, daemon in self.daemons.items() if name not in self.turns or self.turns[name].done]
+        gone = [daemon for daemon in idle if daemon.state is State.GONE]
         for daemon in sorted(gone, key=lambda daemon: daemon.changed_at)[:-MAX_REMEMBERED]:
-            del self.daemons[daemon.name]
+            self.replaced.append(self.daemons.pop(daemon.name))
 
-    def untold_endings(self) -> list[Daemon]:
-        self.started = [daemon for daemon in self.started if not daemon.stop_asked and not daemon.end_told]
-        return [daemon for daemon in self.started if not daemon.running]
+    def ended(self) -> list[Daemon]:
+        return [daemon for daemon in (*self.replaced, *self.daemons.values()) if daemon.pid and not daemon.running]
+
+
+# ======================================================================================
+# Waits: conditions over a daemon's facts, and an immutable result
+# ======================================================================================
+
+
+def matching(pattern: Pattern[str], texts: Iterable[str]) -> list[int]:
+    """The indexes of the texts that a caller's pattern matches. Raises `Runaway` if that takes too long."""
+    with time_limit(PATTERN_TIMEOUT):
+        return [index for index, text in enumerate(texts) if pattern.search(text)]
+
+
+class Baseline(NamedTuple):
+    """What was old when a wait began. Nothing that another call shows meanwhile changes it."""
+
+    after: int = 0  # lines up to this one
+    prompt: Line = (0, "")  # this unfinished line, until it changes
+    causes: frozenset[int] = frozenset()  # the errors whose causes are on these lines
+
+    def new_errors(self, output: Output) -> list[Error]:
+        return [error for error in output.errors.after(self.after) if error.cause not in self.causes]
+
+
+class Watch:
+    """One call's surveys. Nothing announces a listener, so this is the one thing that we poll."""
+
+    def __init__(self, registry: Registry, daemons: list[Daemon]) -> None:
+        self.registry, self.loop, self.daemons = registry, registry.loop, daemons
+        self.began = self.look_at = time.monotonic()
+        self.wants_ports = False
+        self.survey = Survey([], Look.PROCESSES)  # the latest
+        self.looking: Task | None = None
+
+    def poll(self, needed_since: float) -> bool:
+        """Returns whether the latest survey began after `needed_since`, and has the ports that a reply names."""
+        if self.looking and self.looking.done:
+            self.survey, self.looking, now = self.looking.outcome(), None, time.monotonic()
+            # Less often the longer a look takes, the more calls there are, and the longer we have waited.
+            cost = (now - self.survey.taken_at) * len(self.loop.tasks)
+            self.look_at = now + cost + min((now - self.began) / 20, WATCH_POLL)
+        if self.survey.taken_at >= needed_since and self.survey.look is Look.PORTS:
+            return True
+        if not self.looking and (needed_since < NEVER or self.loop.reached(self.look_at)):
+            look = Look.PORTS if self.wants_ports or needed_since < NEVER else Look.PROCESSES
+            # Another of our daemons on the port must not pass for Docker.
+            daemons = self.registry.daemons.values() if self.wants_ports else self.daemons
+            self.looking = self.loop.add(self.registry.survey({*daemons, *self.daemons}, look))
+        return False
 
 
 class Outcome(Enum):
-    MET = 1
-    ENDED = 2
-    ERRORS = 3  # it logged an error and went quiet
-    PORT_TAKEN = 4  # it settled on another port than the busy one that was asked for
+    """What a condition says for now. A wait ends on any but the first two."""
+
+    UNMET = 1
+    HOLDING = 2  # met, unless what comes in a moment says otherwise
+    MET = 3
+    ENDED = 4
     TIMED_OUT = 5
+    ERRORS = 6  # it logged an error and went quiet
+    PORT_TAKEN = 7  # it settled on another port than the busy one that was asked for
+    RUNAWAY = 8  # the pattern takes too long
 
 
-class Search:
-    """One call's search for its `wait_for` pattern, in the lines after `after`."""
+class Facts:
+    """What one wait knows of one daemon."""
 
-    def __init__(self, daemon: Daemon, pattern: Pattern[str] | None, after: int) -> None:
-        self.daemon, self.pattern, self.after = daemon, pattern, after
+    def __init__(self, watch: Watch, daemon: Daemon, baseline: Baseline, asked: Json, is_start: bool = False) -> None:
+        self.watch, self.loop, self.daemon, self.output = watch, watch.loop, daemon, daemon.output
+        self.baseline, self.asked, self.is_start = baseline, asked, is_start
+
+    def held_until(self, moment: float) -> Outcome:
+        return Outcome.MET if self.loop.reached(moment) else Outcome.HOLDING
+
+    def read_on(self, start: float, quiet: float, most: float) -> Outcome:
+        """Hold until the output has paused since `start`, or has gone on for as long as we give it."""
+        return self.held_until(min(max(self.output.printed_at, start) + quiet, start + most))
+
+    def is_silent_for(self, seconds: float) -> bool:
+        return self.loop.reached(max(self.output.printed_at, self.watch.began) + seconds)
+
+    def unmet(self) -> Outcome:
+        """For a condition that a failed build would never meet."""
+        has_failed = self.is_silent_for(ERROR_SILENCE) and self.baseline.new_errors(self.output)
+        return Outcome.ERRORS if has_failed else Outcome.UNMET
+
+
+class Result(NamedTuple):
+    """How a wait went. The fields with defaults are the findings of one condition each."""
+
+    daemon: Daemon
+    baseline: Baseline
+    asked: Json
+    outcome: Outcome
+    unmet: tuple[str, ...]  # names of parameters
+    seconds: float
+    survey: Survey
+    match: Line | None = None
+    match_is_old: bool = False  # printed before the call, so perhaps the result of an earlier edit
+    port_is_foreign: bool = False  # open, but not under this daemon
+
+
+class Condition:
+    """One thing that a wait asks for. `check` runs after every event, and never blocks."""
+
+    name = ""  # of the parameter that asks for it
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.daemon, self.output = facts, facts.daemon, facts.output
+        self.findings: Json = {}  # fields of `Result`
+
+    def check(self) -> Outcome:
+        raise NotImplementedError
+
+    def hold(self) -> ContextManager[object]:
+        """What it needs for as long as the wait lasts."""
+        return nullcontext()
+
+
+class Matches(Condition):
+    name = "wait_for"
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self.pattern: Pattern[str] = facts.asked[self.name]
+        self.after = facts.baseline.after
         self.chunks = -1  # how much output there had been at the last look
-        self.match: Line | None = None
-        self.matched_at = 0.0
-        self.is_old = False  # printed before the call, so perhaps the result of an earlier edit
-        self.stirred_at: float | None = None  # when more output followed an old match
+        self.line: Line | None = None
+        self.matched_at = self.stirred_at = NEVER  # when a match, and any output, first came during the call
+        if facts.is_start and self.daemon.match and self.daemon.match[0] == self.pattern:
+            self.line, self.matched_at = self.daemon.match[1], 0  # it may have left the buffer long ago
 
-    def update(self) -> None:
-        output = self.daemon.output
-        if not self.pattern or self.chunks == output.chunks or (self.match and not self.is_old):
-            return
-        if self.is_old:
-            self.stirred_at = self.stirred_at or time.monotonic()
-        lines = output.log.lines(self.after, spilled=True)
-        self.after, self.chunks = max(output.log.total, self.after), output.chunks
+    def hold(self) -> ContextManager[object]:
+        return self.output.every_line()
+
+    def search(self) -> None:
+        now = time.monotonic() if self.chunks >= 0 or self.facts.is_start else NEVER
+        lines = self.output.log.lines(self.after, spilled=True)
+        self.after, self.chunks = max(self.output.log.total, self.after), self.output.chunks
+        self.stirred_at = min(self.stirred_at, now)
         found = matching(self.pattern, (text for _, text in lines))
         # The newest, unless that is a library's frame, which the reply would fold away.
         for index in ([index for index in found if not re.search(LIBRARY, lines[index][1])] or found)[-1:]:
-            self.match, self.matched_at, self.is_old = lines[index], time.monotonic(), False
-            self.after = max(self.after, self.match[0])
-            self.daemon.match = (self.pattern, self.match)
+            self.line, self.matched_at = lines[index], now
+            self.after = max(self.after, self.line[0])
+            self.daemon.match = (self.pattern, self.line)
 
-    def look_back(self) -> None:
-        self.update()
-        self.is_old = bool(self.match)
+    def check(self) -> Outcome:
+        if self.chunks != self.output.chunks and self.matched_at == NEVER:
+            self.search()
+        if not self.line:
+            return self.facts.unmet()
+        self.findings = {"match": self.line, "match_is_old": self.matched_at == NEVER}
+        if self.matched_at < NEVER:
+            return self.facts.read_on(self.matched_at, BURST_GAP, QUIET)
+        stirred = self.stirred_at < NEVER
+        if not self.facts.loop.expired(
+            self.stirred_at + NEWER_MATCH_TIME if stirred else self.facts.watch.began + QUIET
+        ):
+            return Outcome.HOLDING
+        errors = self.output.errors.after(self.line[0] - 1)
+        is_overtaken = errors and errors[0].first > self.line[0] and self.facts.baseline.new_errors(self.output)
+        return Outcome.ERRORS if is_overtaken else Outcome.MET
 
 
-class PortWatch:
-    """One call's watch on a port, or on any. Nothing announces a listener, so this is the one thing we poll."""
+class PortOpen(Condition):
+    name = "port"
 
-    def __init__(self, registry: Registry, daemon: Daemon, port: int | None) -> None:
-        self.registry, self.daemon, self.port = registry, daemon, port
-        self.began = self.look_at = time.monotonic()
-        self.open_since: float | None = None
-        self.is_foreign = False  # open, but not under this daemon
-        self.is_taken = False  # busy with something else, while this daemon listens elsewhere
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        facts.watch.wants_ports = True
+        self.open_since = NEVER
 
-    def update(self, now: bool) -> bool:
-        loop = self.registry.loop
-        if now or loop.reached(self.look_at):
-            start = time.monotonic()
-            is_open, end = self.look(), time.monotonic()
-            self.open_since = (self.open_since or end) if is_open else None
-            # Less often the longer a look takes, the more calls there are, and the longer we have waited.
-            self.look_at = end + (end - start) * len(loop.tasks) + min((end - self.began) / 30, 0.1)
-            loop.wake(self.look_at)
-        return bool(self.open_since)
+    def check(self) -> Outcome:
+        port, survey = self.facts.asked.get(self.name), self.facts.watch.survey
+        own = survey.of(self.daemon)
+        # One that was free, and has opened under an owner that is none of our daemons, counts: Docker's does.
+        holders = {survey.owners.get(listener.pid) for listener in survey.on(port or 0)}
+        is_foreign = holders == {None} and port not in self.daemon.busy_ports
+        self.findings = {"port_is_foreign": is_foreign}
+        if is_foreign or port in own or (own and not port):
+            self.open_since = min(self.open_since, time.monotonic())
+            return self.facts.read_on(self.open_since, BANNER_GAP, BURST_GAP)
+        self.open_since = NEVER
+        if not port:
+            return Outcome.UNMET
+        outcome = self.facts.unmet()
+        is_taken = outcome is Outcome.UNMET and holders and own and self.facts.is_silent_for(ERROR_SILENCE)
+        return Outcome.PORT_TAKEN if is_taken else outcome
 
-    def look(self) -> bool:
-        port, daemon = self.port, self.daemon
-        ports = Ports([daemon], port)
-        self.is_foreign = self.is_taken = False
-        if not port or port in ports.of(daemon):
-            return bool(ports.of(daemon))
-        if not ports.on(port):
-            daemon.busy_ports.discard(port)
-            return False
-        if port not in daemon.busy_ports:
-            # It was free, and has opened under another owner. That counts (Docker), unless a second look
-            # finds another of our daemons there, or a child of this one that was too young for the first.
-            ports = Ports(self.registry.daemons.values(), port)
-            self.is_foreign = {ports.owners.get(listener.pid) for listener in ports.on(port)} == {None}
-        self.is_taken = not self.is_foreign and bool(ports.of(daemon))
-        return self.is_foreign or port in ports.of(daemon)
+
+class Exits(Condition):
+    name = "until_exit"
+
+    def check(self) -> Outcome:
+        return Outcome.UNMET if self.daemon.code is None else Outcome.MET
+
+
+class Pauses(Condition):
+    """There is new output, and it has paused."""
+
+    chunks = -1  # how much output there had been at the last look
+    first_output_at = NEVER
+
+    def check(self) -> Outcome:
+        after, prompt, _ = self.facts.baseline
+        if self.first_output_at == NEVER and self.chunks != self.output.chunks:  # any daemon's output wakes us
+            self.chunks = self.output.chunks
+            if any(line != prompt for line in self.output.log.lines(after)):
+                self.first_output_at = time.monotonic()
+        if self.first_output_at == NEVER:
+            return Outcome.UNMET
+        return self.facts.read_on(self.first_output_at, QUIET, READ_ON_TIMEOUT)
 
 
 class Wait:
-    """One call's wait on a daemon. `run` takes `conditions_met`, `listening` or `output_settled`."""
+    """A list of conditions over one daemon's facts."""
 
-    def __init__(self, registry: Registry, daemon: Daemon, conditions: Conditions, after: int) -> None:
-        self.loop, self.daemon, self.output = registry.loop, daemon, daemon.output
-        self.conditions, self.after = conditions, after
-        self.search = Search(daemon, conditions.wait_for, after)
-        self.ports = PortWatch(registry, daemon, conditions.port)
-        self.began = time.monotonic()
-        self.prompt = self.output.shown_prompt  # not new output, until it changes
-        self.chunks = -1  # how much output there had been at the last look
-        self.first_output_at: float | None = None
-        self.last_look = False
+    def __init__(self, facts: Facts, kinds: Iterable[type[Condition]]) -> None:
+        self.facts = facts
+        self.conditions = [kind(facts) for kind in kinds]
+        self.states = [Outcome.UNMET for _ in self.conditions]
+        self.is_runaway = False
 
-    def run(self, check: Callable[[], Outcome | None], timeout: float) -> Steps[Outcome]:
-        self.output.waiters += bool(self.conditions.wait_for)
+    def judge(self, is_late: bool) -> Outcome | None:
         try:
-            while True:
-                self.search.update()
-                self.last_look = self.loop.expired(self.began + timeout)
-                outcome = check() if self.daemon.running else Outcome.ENDED
-                if outcome or self.last_look:
-                    return outcome or Outcome.TIMED_OUT
-                yield
-        finally:
-            self.output.waiters -= bool(self.conditions.wait_for)
+            if not self.is_runaway:
+                self.states = [condition.check() for condition in self.conditions]
+        except Runaway:
+            self.is_runaway = True
+        if self.is_runaway or not self.facts.daemon.running:
+            return Outcome.RUNAWAY if self.is_runaway else Outcome.ENDED
+        for state in self.states:
+            if state not in (Outcome.UNMET, Outcome.HOLDING, Outcome.MET):
+                return state
+        if Outcome.UNMET in self.states:
+            return Outcome.TIMED_OUT if is_late else None
+        return Outcome.MET if is_late or Outcome.HOLDING not in self.states else None
 
-    def unmet(self) -> list[str]:
-        pattern, port, _, _ = self.conditions
-        unmet = ["wait_for to match"] if pattern and not self.search.match else []
-        return [*unmet, f"port {port}"] if port and not self.ports.open_since else unmet
+    def result(self, outcome: Outcome) -> Result:
+        facts, pairs = self.facts, zip(self.conditions, self.states)
+        unmet = tuple(condition.name for condition, state in pairs if state not in (Outcome.HOLDING, Outcome.MET))
+        findings = {key: value for condition in self.conditions for key, value in condition.findings.items()}
+        seconds = time.monotonic() - facts.watch.began
+        return Result(
+            facts.daemon, facts.baseline, facts.asked, outcome, unmet, seconds, facts.watch.survey, **findings
+        )
 
-    def has_read_on(self, start: float, quiet: float, most: float) -> bool:
-        """Whether the output has paused since `start`, or has gone on for as long as we give it."""
-        return self.last_look or self.loop.reached(min(max(self.output.printed_at, start) + quiet, start + most))
 
-    def conditions_met(self) -> Outcome | None:
-        search = self.search
-        if self.conditions.port:
-            self.ports.update(self.last_look)
-        if self.unmet():
-            if not self.loop.reached(max(self.output.printed_at, self.began) + PATIENCE):
-                return None
-            if self.output.errors.unshown(self.after):
-                return Outcome.ERRORS
-            return Outcome.PORT_TAKEN if self.ports.is_taken and not self.ports.open_since else None
-        if self.conditions.until_exit and self.daemon.code is None:
-            return None
-        if search.match and search.is_old:
-            held_until = search.stirred_at + PATIENCE if search.stirred_at else self.began + QUIET
-            if not self.last_look and not self.loop.reached(held_until):
-                return None
-            errors = self.output.errors.after(search.match[0] - 1)
-            if errors and errors[0].first > search.match[0] and not all(error.shown for error in errors):
-                return Outcome.ERRORS  # the old success has been overtaken
-        elif search.match and not self.has_read_on(search.matched_at, BURST_GAP, QUIET):
-            return None
-        return self.port_settled() if self.conditions.port else Outcome.MET
+def run_waits(watch: Watch, waits: list[Wait], deadline: float) -> Steps[list[Result]]:
+    """Wait until all are decided at once, and still are after a fresh look: a reloader may have closed its port."""
+    decided_at = NEVER
+    with ExitStack() as held:
+        for condition in (condition for wait in waits for condition in wait.conditions):
+            held.enter_context(condition.hold())
+        while True:
+            is_fresh, is_late = watch.poll(decided_at), watch.loop.expired(deadline)
+            outcomes = [outcome for wait in waits if (outcome := wait.judge(is_late))]
+            if len(outcomes) == len(waits) and is_fresh:
+                return list(map(Wait.result, waits, outcomes))
+            decided_at = min(decided_at, time.monotonic()) if len(outcomes) == len(waits) else NEVER
+            watch.poll(decided_at)
+            yield
 
-    def listening(self) -> Outcome | None:
-        self.ports.update(self.last_look)
-        return self.port_settled()
 
-    def port_settled(self) -> Outcome | None:
-        if not self.ports.open_since or not self.has_read_on(self.ports.open_since, BANNER_GAP, BURST_GAP):
-            return None
-        return Outcome.MET if self.ports.update(now=True) else None  # a reloader may have closed it since
+# ======================================================================================
+# Readers: what one client has been told
+# ======================================================================================
 
-    def output_settled(self) -> Outcome | None:
-        if not self.first_output_at and self.chunks != self.output.chunks:  # any daemon's output wakes us
-            self.chunks = self.output.chunks
-            if any(line != self.prompt for line in self.output.log.lines(self.after)):
-                self.first_output_at = time.monotonic()
-        return Outcome.MET if self.first_output_at and self.has_read_on(self.first_output_at, QUIET, PATIENCE) else None
+
+class Told(NamedTuple):
+    """What a part of a reply tells of one daemon."""
+
+    daemon: Daemon
+    rows: Sequence[Row] = ()
+    filtered: bool = False  # lines between the rows were passed over, so the mark stays
+    ending: bool = False
+    announced: int = 0  # errors up to this line have had their notice
+    file_problem: bool = False
+
+
+class Place(NamedTuple):
+    """How far a client has got with one log."""
+
+    mark: int = 0  # the highest finished line that a reply has shown
+    prompt: Line = (0, "")  # the unfinished line, as a reply last showed it
+    causes: frozenset[int] = frozenset()  # of the errors shown; a cause's line stays the same as its trace grows
+    announced: int = 0
+    file_problem: bool = False
+
+
+class Reader:
+    """All that one client has been told. Only `note` changes it, as a reply is sent."""
+
+    def __init__(self) -> None:
+        self.places: WeakKeyDictionary[Output, Place] = WeakKeyDictionary()
+        self.endings: WeakSet[Daemon] = WeakSet()
+
+    def place(self, daemon: Daemon) -> Place:
+        return self.places.get(daemon.output, Place())
+
+    def baseline(self, daemon: Daemon, after: int | None = None) -> Baseline:
+        place = self.place(daemon)
+        return Baseline(max(daemon.after, place.mark) if after is None else after, place.prompt, place.causes)
+
+    def note(self, parts: Iterable[Told]) -> None:
+        for told in parts:
+            output, (mark, prompt, causes, announced, file_problem) = told.daemon.output, self.place(told.daemon)
+            seen = [row for row in told.rows if row.repeats or row.text == FOLDED]
+            if seen:
+                causes = frozenset(
+                    error.cause
+                    for error in output.errors.after(0)
+                    if error.cause in causes or any(row.first <= error.cause <= row.last for row in seen)
+                )
+            if seen and not told.filtered:
+                mark = max(mark, min(seen[-1].last, output.log.total))
+                prompt = (seen[-1].last, seen[-1].text) if seen[-1].last > output.log.total else prompt
+            announced, file_problem = max(announced, told.announced), file_problem or told.file_problem
+            self.places[output] = Place(mark, prompt, causes, announced, file_problem)
+            if told.ending:
+                self.endings.add(told.daemon)
 
 
 # ======================================================================================
 # Tools: their arguments, their replies, and the table that ties them together
 # ======================================================================================
+
+
+class Failure(Exception):
+    """A call cannot do what it was asked. The message is the reply."""
+
 
 # ---- Arguments, as models send them. A parser raises ValueError with what it expected.
 
@@ -1987,7 +2304,7 @@ def as_pattern(value: object) -> Pattern[str]:
         raise ValueError(f"a regular expression of at most {MAX_PATTERN_CHARS} characters")
     try:
         # The anchor changes no result, but spares a leading `.*` from being tried at every column.
-        return re.compile("^" * text.startswith(".*") + text, re.IGNORECASE)
+        return re.compile("^" + text if text.startswith(".*") else text, re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"a regular expression ({one_line(error)})") from None
 
@@ -2003,7 +2320,7 @@ class Policy(NamedTuple):
     def __str__(self) -> str:
         sentences = []
         if self.commands:
-            wildcard = " A last * stands for any further arguments." * any("*" in rule for rule in self.commands)
+            wildcard = " A last * stands for any further arguments." if "*" in "".join(self.commands) else ""
             names = f"only {', '.join(self.env_names)}" if self.env_names else "nothing"
             sentences.append(f"Only these commands are allowed: `{'`, `'.join(self.commands)}`.{wildcard}")
             sentences.append(f"env may set {names}.")
@@ -2057,11 +2374,11 @@ def state_of(daemon: Daemon) -> str:
     return f"has ended ({ending(daemon)})"
 
 
-def whereabouts(daemon: Daemon, ports: Ports) -> tuple[str, str]:
+def whereabouts(daemon: Daemon, survey: Survey) -> tuple[str, str]:
     """A living process of the daemon, and its URLs."""
-    living = [pid for pid, owner in ports.owners.items() if owner is daemon]
+    living = [pid for pid, owner in survey.owners.items() if owner is daemon]
     pid = living[0] if living and daemon.code is not None else daemon.pid
-    return f"pid {pid}" if pid else "starting", shorten(" ".join(map(url_of, ports.of(daemon).values())), 1000)
+    return f"pid {pid}" if pid else "starting", shorten(" ".join(map(url_of, survey.of(daemon).values())), 1000)
 
 
 def path_used(spec: Spec) -> str:
@@ -2086,49 +2403,67 @@ def spawn_problem(error: Exception, spec: Spec) -> str:
     return f"command not found: {one_line(program)}. {path_used(spec)}"
 
 
-def list_entry(daemon: Daemon, ports: Ports) -> str:
+def list_entry(daemon: Daemon, survey: Survey, reader: Reader) -> str:
     output, details, urls = daemon.output, ["stopped", ending(daemon)], ""
     floods = daemon.running and output.floods
     if daemon.running or (daemon.stop_asked and daemon.state is not State.GONE):
-        pid, urls = whereabouts(daemon, ports)
+        pid, urls = whereabouts(daemon, survey)
         seconds = int(time.monotonic() - daemon.changed_at)
         details = ["running", pid, f"up {seconds}s" if seconds < 120 else f"up {seconds // 60}m"]
-        details += ["being stopped" * daemon.stop_asked, "flooding" * floods]
+        details += [word for word, holds in (("being stopped", daemon.stop_asked), ("flooding", floods)) if holds]
     counts = {
-        "line": output.log.total - output.shown,
-        "error": 0 if floods else len(output.errors.unshown(daemon.after)),
+        "line": output.log.total - reader.place(daemon).mark,
+        "error": 0 if floods else len(reader.baseline(daemon, daemon.after).new_errors(output)),
     }
     details += [plural(count, f"unshown {noun}") for noun, count in counts.items() if count]
     command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
 
 
+RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
+INPUT_PROBLEMS = {
+    Input.BEHIND: "it has not read the earlier input yet",
+    Input.ENDED: "its input was ended",
+    Input.CLOSED: "it has closed its input",
+    Input.UNREAD: "it is not reading its input; the rest will follow if it does",
+}
+
+
 # ---- Showing output
 
 
+class Reply:
+    """A reply as it is written: its lines, and what they tell."""
+
+    def __init__(self, *lines: str, limit: int = MAX_REPLY_BYTES, is_error: bool = False) -> None:
+        self.lines, self.limit, self.is_error = list(filter(None, lines)), limit, is_error
+        self.told: list[Told] = []
+
+    @property
+    def room(self) -> int:
+        return self.limit - size(self.lines)
+
+    def say(self, *lines: str) -> Reply:
+        self.lines += filter(None, lines)
+        return self
+
+    def show(self, told: Told) -> Reply:
+        self.told.append(told)
+        return self.say(*map(str, told.rows))
+
+
 def footer(daemon: Daemon, since: int) -> str:
-    silent = daemon.running and daemon.output.log.total == daemon.after and not daemon.output.log.lines(daemon.after)
-    hint = "No output yet. If it buffers on a pipe, stop it and start it with pty: true.\n"
-    return f"{hint * (silent and not daemon.spec.pty)}[{daemon.name} {state_of(daemon)}; since={since}]"
-
-
-def show(output: Output, rows: list[Row], filtered: bool = False) -> list[str]:
-    """The rows as lines of a reply. This is the one place where output comes to count as shown."""
-    seen = [row for row in rows if row.repeats or row.text == FOLDED]
-    for error in output.errors.unshown(seen[0].first - 1) if seen else ():
-        error.shown = any(row.first <= error.cause <= row.last for row in seen)
-    if seen and not filtered:
-        output.shown = max(output.shown, min(seen[-1].last, output.log.total))
-        if seen[-1].last > output.log.total:
-            output.shown_prompt = (seen[-1].last, seen[-1].text)
-    return list(map(str, rows))
+    log, line = daemon.output.log, f"[{daemon.name} {state_of(daemon)}; since={since}]"
+    if daemon.running and not daemon.spec.pty and log.total == daemon.after and not log.lines(daemon.after):
+        return f"No output yet. If it buffers on a pipe, stop it and start it with pty: true.\n{line}"
+    return line
 
 
 def dropped_remark(log: Log, after: int) -> list[Row]:
     return [Row(after + 1, log.dropped, "dropped from the buffer", 0)] if after < log.dropped else []
 
 
-def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None = None) -> list[str]:
+def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None = None) -> Told:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
     log = daemon.output.log
     errors = [error for error in daemon.output.errors.after(after) if error.first <= daemon.last]
@@ -2144,24 +2479,25 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None
     ranks.update({match[0]: 0} if match else {})
     remark = dropped_remark(log, after)
     rows = fit(rows, room - size(remark), lambda row: (ranks.get(row.first, 3), -row.first), most)
-    return show(daemon.output, remark + rows)
+    return Told(daemon, remark + rows, ending=not daemon.running)
 
 
-def room_for_output(registry: Registry, *used: str) -> int:
-    """The bytes that a reply has left, with some set aside for its notices."""
-    return MAX_REPLY_BYTES - size(used) - (MAX_NOTICE_BYTES if registry.untold_endings() else ONE_NOTICE_BYTES)
-
-
-def with_output(
-    registry: Registry, daemon: Daemon, head: list[str], after: int, most: int, match: Line | None = None
-) -> str:
-    daemon.end_told = not daemon.running
+def with_output(reply: Reply, daemon: Daemon, after: int, most: int, match: Line | None = None) -> Reply:
     end = footer(daemon, daemon.output.log.total)
-    return "\n".join([*head, *excerpt(daemon, after, room_for_output(registry, *head, end), most, match), end])
+    return reply.show(excerpt(daemon, after, reply.room - size([end]), most, match)).say(end)
 
 
-def lines_view(daemon: Daemon, room: int, tail: int, since: int | None, grep: Pattern[str] | None, context: int) -> str:
-    log = daemon.output.log
+class Query(NamedTuple):
+    """What `daemonize_logs` was asked."""
+
+    tail: int = 100
+    since: int | None = None
+    grep: Pattern[str] | None = None
+    context: int = 0
+
+
+def lines_view(reply: Reply, daemon: Daemon, query: Query) -> Reply:
+    log, (tail, since, grep, context) = daemon.output.log, query
     rows = everything = fold_repeats(log.lines(since or 0))
     if grep:
         rows, end = [], 0
@@ -2170,179 +2506,204 @@ def lines_view(daemon: Daemon, room: int, tail: int, since: int | None, grep: Pa
             rows += everything[start:end]
     remark = dropped_remark(log, since or 0) if since is not None or len(rows) < tail else []
     if not rows:
-        head = "No logs available" + (": no line matches grep" if everything else "")
-        return "\n".join([head, *map(str, remark), footer(daemon, log.total)])
+        head = "No logs available: no line matches grep" if everything else "No logs available"
+        return reply.say(head, *map(str, remark), footer(daemon, log.total))
+    room = reply.say("Daemon logs:").room - size([*remark, footer(daemon, log.total)])
     if since is None:
         page, resume = fit(rows[-tail:], room, lambda row: -row.first), log.total
     else:
         page = fit(rows, room, lambda row: row.first, tail)
         resume = log.total if page[-1].repeats else page[-2].last
-    daemon.end_told = daemon.end_told or (not daemon.running and page[-1] is everything[-1])
-    return "\n".join(["Daemon logs:", *show(daemon.output, remark + page, filtered=bool(grep)), footer(daemon, resume)])
+    told = Told(daemon, remark + page, filtered=bool(grep), ending=not daemon.running and page[-1] is everything[-1])
+    return reply.show(told).say(footer(daemon, resume))
 
 
-def errors_view(daemon: Daemon, room: int, tail: int, since: int | None, grep: Pattern[str] | None) -> str:
+def chosen_errors(book: ErrorBook, query: Query) -> list[Error]:
+    errors = book.after(query.since or 0)
+    if not query.grep:
+        return errors
+    texts = [(error, row.text) for error in errors for row in error.rows if row.repeats]
+    return list(dict.fromkeys(texts[index][0] for index in matching(query.grep, (text for _, text in texts))))
+
+
+def error_heading(error: Error, daemon: Daemon, place: Place) -> str:
+    age = "already shown" if error.cause in place.causes else "new"
+    age = "from before the last restart" if error.last <= daemon.after else age
+    times = f", {error.count} times, the latest" if error.count > 1 else ""
+    return f"Error ({age}){times} at line {error.cause}:"
+
+
+def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Place) -> Reply:
     book, total = daemon.output.errors, daemon.output.log.total
-    errors = book.after(since or 0)
-    if grep:
-        texts = [(error, row.text) for error in errors for row in error.rows if row.repeats]
-        errors = list(dict.fromkeys(texts[index][0] for index in matching(grep, (text for _, text in texts))))
-    remarks = [f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]"] if book.unsearched else []
+    errors = chosen_errors(book, query)
+    remark = f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]" if book.unsearched else ""
     if not errors:
         head = "No errors found. This is a heuristic: the plain log is the whole truth."
-        return "\n".join([head, *remarks, footer(daemon, total)])
-    blocks: dict[Error, list[str]] = {}
-    for error in (errors[::-1] if since is None else errors)[:tail]:
-        age = "already shown" if error.shown else "new"
-        age = "from before the last restart" if error.last <= daemon.after else age
-        times = f", {error.count} times, the latest" if error.count > 1 else ""
-        block = [f"Error ({age}){times} at line {error.cause}:", *map(str, error.rows)]
-        room -= size(block)
-        if room < 0:
-            break
-        blocks[error], error.shown = block, True
-    rest = [error for error in errors if error not in blocks]
+        return reply.say(head, remark, footer(daemon, total))
+    room = reply.say("Daemon logs:").room - size([remark, footer(daemon, total)]) - ONE_REMARK_BYTES
+    candidates = (errors[::-1] if query.since is None else errors)[: query.tail]
+    sizes = accumulate(size([error_heading(error, daemon, place), *error.rows]) for error in candidates)
+    shown = sorted((error for error, used in zip(candidates, sizes) if used <= room), key=errors.index)
+    for error in shown:
+        reply.say(error_heading(error, daemon, place)).show(Told(daemon, error.rows, filtered=True))
+    rest = [error for error in errors if error not in shown]
     if rest:
-        remarks.append(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
-    lines = [line for error in errors for line in blocks.get(error, ())]
-    resume = max(error.last for error in blocks) if rest and since is not None else total
-    return "\n".join(["Daemon logs:", *lines, *remarks, footer(daemon, resume)])
+        reply.say(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
+    return reply.say(remark, footer(daemon, shown[-1].last if rest and query.since is not None else total))
 
 
-def notices(registry: Registry, room: int) -> list[str]:
+def untold_endings(registry: Registry, reader: Reader) -> list[Daemon]:
+    return [daemon for daemon in registry.ended() if not daemon.stop_asked and daemon not in reader.endings]
+
+
+def notices(registry: Registry, reader: Reader, room: int) -> Reply:
     """The news that no reply has told. What does not fit waits for the next reply."""
-    lines: list[str] = []
-    endings = registry.untold_endings()
+    news, endings = Reply(limit=room), untold_endings(registry, reader)
     for index, daemon in enumerate(endings):
-        head = f"Notice: daemon {daemon.name} ended by itself ({ending(daemon)})."
-        share = min((room - size(lines)) // min(len(endings) - index, 4), MAX_NOTICE_BYTES) - size([head])
+        is_replaced = registry.daemons.get(daemon.name, daemon) is not daemon
+        who = f"the previous run of daemon {daemon.name}" if is_replaced else f"daemon {daemon.name}"
+        head = f"Notice: {who} ended by itself ({ending(daemon)})."
+        share = min(news.room // min(len(endings) - index, 4), MAX_NOTICE_BYTES) - size([head])
+        # A few lines, even if shown. A later run has moved the mark past all of this one's.
+        after = daemon.after if is_replaced else max(daemon.after, min(reader.place(daemon).mark, daemon.last - 3))
         if share > 200:
-            daemon.end_told = True
-            after = max(daemon.after, min(daemon.output.shown, daemon.last - 3))  # a few lines, even if shown
-            lines += [head, *excerpt(daemon, after, share, 2 * FEW_LINES)]
+            news.say(head).show(excerpt(daemon, after, share, 2 * FEW_LINES))
     for name, daemon in registry.daemons.items():
-        output, file = daemon.output, daemon.output.file
-        if file and file.problem and size(lines) + ONE_NOTICE_BYTES <= room:
-            lines.append(f"Notice: cannot write the log file of daemon {name} ({file.problem}); it runs on.")
-            file.problem = ""
-        if daemon.running and not output.floods and size(lines) + ONE_NOTICE_BYTES <= room:
-            errors = output.errors.unshown(max(daemon.after, output.announced))
+        output, file, place = daemon.output, daemon.output.file, reader.place(daemon)
+        if file and file.problem and not place.file_problem and news.room >= ONE_NOTICE_BYTES:
+            news.say(f"Notice: cannot write the log file of daemon {name} ({file.problem}); it runs on.")
+            news.show(Told(daemon, file_problem=True))
+        if daemon.running and not output.floods and news.room >= ONE_NOTICE_BYTES:
+            errors = reader.baseline(daemon, max(daemon.after, place.announced)).new_errors(output)
             if errors:
-                news = plural(len(errors), "new error")
-                lines.append(f"Notice: daemon {name} has logged {news}; see daemonize_logs with errors: true.")
-                output.announced = errors[-1].last
-    return lines
+                count = plural(len(errors), "new error")
+                news.say(f"Notice: daemon {name} has logged {count}; see daemonize_logs with errors: true.")
+                news.show(Told(daemon, announced=errors[-1].last))
+    return news
 
 
-# ---- The reply to a wait
+# ---- The reply to a wait: the verdict, then the evidence
 
 
-class Report:
-    """What start, restart, wait and input say once their wait is over: the verdict, then the evidence."""
+def status(result: Result) -> str:
+    """This always ends its line, so that no full stop sticks to a URL."""
+    pid, urls = whereabouts(result.daemon, result.survey)
+    return f"{pid}, listening on {urls}" if urls else f"{pid}, not listening yet"
 
-    def __init__(self, registry: Registry, wait: Wait, outcome: Outcome) -> None:
-        self.registry, self.wait, self.daemon, self.outcome = registry, wait, wait.daemon, outcome
-        pid, urls = whereabouts(self.daemon, Ports([self.daemon])) if self.daemon.running else ("", "")
-        # This always ends its line, so that no full stop sticks to a URL.
-        self.status = f"{pid}, listening on {urls}" if urls else f"{pid}, not listening yet"
 
-    def text(self, success: str, failure: str, *notes: str) -> str:
-        """Begins with `success` if all went as asked; if the wait failed, is raised behind `failure`."""
-        wait, daemon, problem = self.wait, self.daemon, self.problem()
-        timed_out = self.outcome is Outcome.TIMED_OUT and wait.conditions.given
-        if problem:
-            head = f"{failure}: {problem}"
-        elif timed_out:
-            head = f"Daemon is still running: {self.status}"
-        elif daemon.running and not wait.conditions.until_exit:
-            head = success
-        elif daemon.running:
-            head = f"Daemon finished with exit code 0. What it left behind is still running: {self.status}"
-        else:
-            head = "Daemon finished with exit code 0."
-            head += "" if daemon.tree.adopts else " A process that it detached would not be tracked here."
-        lines = list(filter(None, [head, self.match(), *self.holders(), self.new_errors(), *notes]))
-        most = EXCERPT_LINES if not timed_out else 2 * FEW_LINES if problem else FEW_LINES
-        text = with_output(self.registry, daemon, lines, wait.after, most, wait.search.match)
-        if problem:
-            raise Failure(text)
-        return text
+def problem(result: Result, is_closing: bool) -> str:
+    """Why a wait has failed, if it has."""
+    daemon, asked = result.daemon, result.asked
+    goals = [PARAMETERS[name].goal.format(asked[name]) for name in result.unmet if name in asked]
+    waiting = f" while waiting for {' and '.join(filter(None, goals))}" if any(goals) else ""
+    alive = f"It is still running: {status(result)}"
+    if daemon.stop_asked:
+        return f"it was stopped by another call{waiting}."
+    if not daemon.running and (waiting or daemon.failed):
+        path = f" {path_used(daemon.spec)}" if daemon.code == 127 else ""
+        return f"it ended ({ending(daemon)}){waiting}.{path}"
+    if result.outcome is Outcome.ERRORS:
+        return f"it logged an error{' after the match' if result.match_is_old else waiting}. {alive}"
+    if result.outcome is Outcome.PORT_TAKEN:
+        return f"port {asked['port']} is not this daemon's. {alive}"
+    if result.outcome is Outcome.TIMED_OUT and waiting:
+        return f"timed out ({'the server is closing' if is_closing else f'{result.seconds:.1f} s'}){waiting}. {alive}"
+    return ""
 
-    def problem(self) -> str:
-        wait, daemon, unmet = self.wait, self.daemon, self.wait.unmet()
-        waiting = f" while waiting for {' and '.join(unmet)}" if unmet else ""
-        alive = f"It is still running: {self.status}"
-        if daemon.stop_asked:
-            return f"it was stopped by another call{waiting}."
-        if not daemon.running and (unmet or daemon.code != 0 or daemon.keeper_lost):
-            return f"it ended ({ending(daemon)}){waiting}." + (f" {path_used(daemon.spec)}" * (daemon.code == 127))
-        if self.outcome is Outcome.ERRORS:
-            return f"it logged an error{waiting or ' after the match'}. {alive}"
-        if self.outcome is Outcome.PORT_TAKEN:
-            return f"port {wait.conditions.port} is not this daemon's. {alive}"
-        if self.outcome is Outcome.TIMED_OUT and unmet:
-            why = "the server is closing" if wait.loop.closing_at < NEVER else f"{time.monotonic() - wait.began:.1f} s"
-            return f"timed out ({why}){waiting}. {alive}"
-        return ""
 
-    def match(self) -> str:
-        search = self.wait.search
-        if search.match:
-            doubt = ", which was printed before the call and may be an earlier edit's" * search.is_old
-            return f"wait_for matched line {search.match[0]}{doubt}."
-        if search.pattern and self.outcome is not Outcome.ERRORS:
-            earlier = [line for line in self.daemon.output.log.lines(self.daemon.after) if line[0] <= self.wait.after]
-            for index in matching(search.pattern, (text for _, text in earlier))[-1:]:
+def verdict(result: Result, success: str) -> str:
+    """The first line of a wait that has not failed."""
+    daemon = result.daemon
+    if daemon.running and not result.asked.get("until_exit"):
+        return success
+    if daemon.code is None:
+        return f"Daemon is still running: {status(result)}"
+    if daemon.running:
+        return f"Daemon finished with exit code 0. What it left behind is still running: {status(result)}"
+    doubt = "" if daemon.adopts else " A process that it detached would not be tracked here."
+    return f"Daemon finished with exit code 0.{doubt}"
+
+
+def match_remark(result: Result) -> str:
+    daemon, pattern = result.daemon, result.asked.get("wait_for")
+    if result.match:
+        doubt = ", which was printed before the call and may be an earlier edit's" if result.match_is_old else ""
+        return f"wait_for matched line {result.match[0]}{doubt}."
+    if pattern and result.outcome not in (Outcome.ERRORS, Outcome.RUNAWAY):
+        earlier = [line for line in daemon.output.log.lines(daemon.after) if line[0] <= result.baseline.after]
+        with suppress(Runaway):
+            for index in matching(pattern, (text for _, text in earlier))[-1:]:
                 return f"Line {earlier[index][0]} matched earlier, but only later lines count."
-        return ""
+    return ""
 
-    def holders(self) -> Iterator[str]:
-        """Name whoever else has the port that was asked for, or that the daemon failed over."""
-        wait, daemon, port = self.wait, self.daemon, self.wait.conditions.port
-        suspects = {port} if port and (self.outcome is not Outcome.MET or wait.ports.is_foreign) else set()
-        if self.outcome in (Outcome.ENDED, Outcome.ERRORS):
-            lines = daemon.output.log.lines(max(wait.after, daemon.output.log.total - EXCERPT_LINES))
-            clashes = [text for _, text in lines if re.search(r"(?i)EADDRINUSE|\bin use\b", text)]
-            if clashes:  # the message often leaves the number out
-                words = " ".join([*clashes, *daemon.spec.command, *daemon.spec.env.values()])
-                suspects.update(number for number in map(int, re.findall(r"\b\d{2,5}\b", words)) if number >= 80)
-        if not suspects:
-            return
-        ports = Ports(self.registry.daemons.values(), port, strangers=True)
-        doubt = " This daemon does not hold it, so the service may not be ready." * wait.ports.is_foreign
-        for port in sorted(port for port in suspects if ports.on(port) and port not in ports.of(daemon))[:3]:
-            pid = max(listener.pid for listener in ports.on(port))
-            who = f"daemon {ports.owners[pid].name}" if pid in ports.owners else "another process"
-            program = f" ({one_line(os.fsdecode(ports.table()[pid][4]), 60)})" if pid and pid in ports.table() else ""
-            yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{doubt}"
 
-    def new_errors(self) -> str:
-        errors = self.daemon.output.errors.unshown(self.wait.after)
-        if not errors or self.outcome is Outcome.ERRORS or self.daemon.code:
-            return ""  # the verdict has said so
-        return f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].cause}."
+def errors_remark(result: Result) -> str:
+    errors = result.baseline.new_errors(result.daemon.output)
+    if not errors or result.outcome is Outcome.ERRORS or result.daemon.code:
+        return ""  # the verdict has said so
+    return f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].cause}."
+
+
+def contested_ports(result: Result) -> set[int]:
+    """The port that was asked for, or that the daemon failed over, if someone else may have it."""
+    log, spec, port = result.daemon.output.log, result.daemon.spec, result.asked.get("port")
+    ports = {port} if port and (result.outcome is not Outcome.MET or result.port_is_foreign) else set()
+    if result.outcome in (Outcome.ENDED, Outcome.ERRORS):
+        lines = log.lines(max(result.baseline.after, log.total - EXCERPT_LINES))
+        clash = " ".join(text for _, text in lines if re.search(r"(?i)EADDRINUSE|\b(?:port|address)\b.*\bin use", text))
+        numbers = re.findall(r"(?i)(?:port\W{1,3}|:|', )([89]\d|\d{3,5})\b", clash)
+        if clash and not numbers:  # it is then one that the daemon was told to listen on, not to connect to
+            words = [word for word in spec.command if not re.search(r"(?<!tcp)(?<!http)://", word)]
+            numbers = re.findall(r"\b([89]\d|\d{3,5})\b", " ".join([*words, spec.environment().get("PORT", "")]))
+        ports.update(map(int, numbers))
+    return ports
+
+
+def holder_remarks(result: Result, ports: set[int], survey: Survey) -> Iterator[str]:
+    doubt = " This daemon does not hold it, so the service may not be ready." if result.port_is_foreign else ""
+    for port in sorted(port for port in ports if survey.on(port) and port not in survey.of(result.daemon))[:3]:
+        pid = max(listener.pid for listener in survey.on(port))
+        who = f"daemon {survey.owners[pid].name}" if pid in survey.owners else "another process"
+        process = survey.processes.get(pid) if pid else None
+        program = f" ({one_line(os.fsdecode(process.name), 60)})" if process else ""
+        yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{doubt}"
 
 
 # ---- Handlers
 
 
 class Tools:
-    """One method for each tool. It returns the reply's text, or raises `Failure` with it."""
+    """One client's tools, with a method for each. It returns the `Reply`, or raises `Failure` with its text."""
 
     def __init__(self, registry: Registry, policy: Policy) -> None:
-        self.registry, self.loop, self.policy = registry, registry.loop, policy
+        self.registry, self.loop, self.policy, self.reader = registry, registry.loop, policy, Reader()
 
-    def call(self, tool: Tool, given: dict[str, object]) -> Steps[tuple[str, bool]]:
+    def call(self, tool: Tool, given: Json) -> Steps[tuple[str, bool]]:
         self.registry.forget_old()
         try:
-            reply = tool.handler(self, **tool.parse(given))
-            text, is_error = reply if isinstance(reply, str) else (yield from reply), False
+            steps = tool.handler(self, **tool.parse(given))
+            reply = steps if isinstance(steps, Reply) else (yield from steps)
         except Failure as failure:
-            text, is_error = str(failure), True
-        room = MAX_REPLY_BYTES - size([text])  # only a long list is ever past the limit
-        return "\n".join([text, *notices(self.registry, room if room > 0 else MAX_NOTICE_BYTES)]), is_error
+            reply = Reply(str(failure), is_error=True)
+        except Runaway:
+            reply = Reply(RUNAWAY, is_error=True)
+        except Unfinished as name:
+            why = "the server is closing, which stops it" if self.loop.closing_at < NEVER else "that goes on"
+            reply = Reply(f"daemon {name} has not finished starting or stopping; {why}", is_error=True)
+        # From here nothing yields, so nothing can cancel the call: the reply is as good as sent.
+        self.reader.note(reply.told)
+        room = MAX_REPLY_BYTES - size(reply.lines)  # only a long list is ever past the limit
+        news = notices(self.registry, self.reader, room if room > 0 else MAX_NOTICE_BYTES)
+        self.reader.note(news.told)
+        return "\n".join(reply.lines + news.lines), reply.is_error
 
-    def latest_line(self, given: dict[str, object]) -> str:
+    def reply(self, daemon: Daemon, *lines: str, is_error: bool = False) -> Reply:
+        """A reply about one daemon, with room set aside for news of the others."""
+        has_news = set(untold_endings(self.registry, self.reader)) - {daemon}
+        limit = MAX_REPLY_BYTES - (MAX_NOTICE_BYTES if has_news else ONE_NOTICE_BYTES)
+        return Reply(*lines, limit=limit, is_error=is_error)
+
+    def latest_line(self, given: Json) -> str:
         """For progress reports, which people see and models do not: it does not count as shown."""
         daemon = self.registry.daemons.get(str(given.get("name")))
         lines = daemon.output.log.lines(max(daemon.after, daemon.output.log.total - ROWS)) if daemon else []
@@ -2354,83 +2715,116 @@ class Tools:
         names = shorten(", ".join(sorted(self.registry.daemons)), 2000)
         raise Failure(f"daemon {name} not found. " + (f"Known daemons: {names}" if names else "There are none."))
 
-    def start(self, name: str, command: list[str], workdir: str, **rest: Any) -> Steps[str]:
-        spec = Spec(command, workdir, rest.pop("env", {}), rest.pop("pty", False))
+    def await_one(self, facts: Facts, kinds: list[type[Condition]], deadline: float) -> Steps[Result]:
+        return (yield from run_waits(facts.watch, [Wait(facts, kinds)], deadline))[0]
+
+    def facts(self, daemon: Daemon, baseline: Baseline, asked: Json, is_start: bool = False) -> Facts:
+        return Facts(Watch(self.registry, [daemon]), daemon, baseline, asked, is_start)
+
+    def report(self, result: Result, success: str, failure: str, after: int, *notes: str) -> Steps[Reply]:
+        """What start, restart, wait and input say: `success` or `failure`, and the output `after` that line."""
+        daemon, ports, survey = result.daemon, contested_ports(result), result.survey
+        if ports:
+            survey = yield from self.registry.survey(self.registry.daemons.values(), Look.STRANGERS)
+        why = problem(result, self.loop.closing_at < NEVER)
+        head = RUNAWAY if result.outcome is Outcome.RUNAWAY else f"{failure}: {why}" if why else ""
+        reply = self.reply(daemon, head or verdict(result, success), is_error=bool(head))
+        reply.say(match_remark(result), *holder_remarks(result, ports, survey), errors_remark(result), *notes)
+        timed_out = result.outcome is Outcome.TIMED_OUT and conditions_in(result.asked)
+        most = EXCERPT_LINES if not timed_out else 2 * FEW_LINES if why else FEW_LINES
+        return with_output(reply, daemon, after, most, result.match)
+
+    def start(self, name: str, command: list[str], workdir: str, **asked: Any) -> Steps[Reply]:
+        def steps() -> Steps[tuple[Daemon, bool]]:
+            old = self.registry.daemons.get(name)
+            if not old or not old.running:
+                return (yield from self.launch(name, spec, asked, restart=False)), True
+            self.check(name, spec)
+            if not old.spec.same_as(spec):
+                raise Failure(
+                    f"failed to start daemon {name}: that name is in use by {one_line(' '.join(old.spec.command))},"
+                    " with another command, workdir or env. Call daemonize_stop first, or choose another name."
+                )
+            return old, False
+
+        spec = Spec(command, workdir, asked.pop("env", {}), asked.pop("pty", False))
         if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path()]):
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
-        return self.launch(name, spec, Conditions(**rest), restart=False)
+        daemon, is_new = yield from self.registry.in_turn(name, steps())
+        note = "To change pty, stop it first." if spec.pty != daemon.spec.pty else ""
+        return (yield from self.await_start(daemon, asked, is_new, note))
 
-    def restart(self, name: str, **rest: Any) -> Steps[str]:
-        old = self.find(name)
-        conditions = Conditions(**rest) if Conditions(**rest).given else old.conditions._replace(**rest)
-        return self.launch(name, old.spec, conditions, restart=True)
+    def restart(self, name: str, **asked: Any) -> Steps[Reply]:
+        def steps() -> Steps[Daemon]:
+            old = self.find(name)  # only now: a start that was ahead in line may have changed the command
+            conditions = asked if conditions_in(asked) else {**old.asked, **asked}
+            return (yield from self.launch(name, old.spec, conditions, restart=True))
 
-    def launch(self, name: str, spec: Spec, conditions: Conditions, restart: bool) -> Steps[str]:
+        daemon = yield from self.registry.in_turn(name, steps())
+        return (yield from self.await_start(daemon, daemon.asked, is_new=True))
+
+    def check(self, name: str, spec: Spec) -> None:
         failure = f"failed to start daemon {name}"
-        if objection := self.policy.objection(spec):  # on a restart too: a link may lead elsewhere by now
+        if objection := self.policy.objection(spec):
             raise Failure(f"{failure}: {objection}. {self.policy}")
         if not os.path.isdir(spec.workdir):
             raise Failure(f"{failure}: workdir {one_line(spec.workdir)} does not exist, or is not a directory")
+        if sum(daemon.running for daemon in self.registry.daemons.values() if daemon.name != name) >= MAX_RUNNING:
+            raise Failure(f"{failure}: {MAX_RUNNING} daemons are running, which is the limit; stop one first")
+
+    def launch(self, name: str, spec: Spec, asked: Json, restart: bool) -> Steps[Daemon]:
         try:
-            daemon, is_new = yield from self.registry.in_turn(
-                name, self.registry.start(name, spec, conditions, restart)
-            )
+            return (yield from self.registry.launch(name, spec, asked, partial(self.check, name, spec), restart))
         except (OSError, UnicodeError) as error:
-            raise Failure(f"{failure}: {spawn_problem(error, spec)}") from None
-        if not daemon.spec.same_as(spec):
-            raise Failure(
-                f"{failure}: that name is in use by {one_line(' '.join(daemon.spec.command))}, with another"
-                " command, workdir or env. Call daemonize_stop first, or choose another name."
-            )
-        wait = Wait(self.registry, daemon, conditions, daemon.after)
-        if daemon.match and daemon.match[0] == conditions.wait_for:
-            wait.search.match = daemon.match[1]  # its line may have left the buffer long ago
-        check = wait.conditions_met if conditions.given else wait.listening
-        outcome = yield from wait.run(
-            check, conditions.limit(DEFAULT_TIMEOUT if conditions.given else PATIENCE * is_new)
-        )
-        success, notes, file = "Daemon started successfully", [], daemon.output.file
+            raise Failure(f"failed to start daemon {name}: {spawn_problem(error, spec)}") from None
+
+    def await_start(self, daemon: Daemon, asked: Json, is_new: bool, *notes: str) -> Steps[Reply]:
+        kinds, after, file = conditions_in(asked), self.reader.baseline(daemon).after, daemon.output.file
+        timeout = asked.get("timeout", DEFAULT_TIMEOUT if kinds else START_TIME if is_new else 0)
+        facts = self.facts(daemon, self.reader.baseline(daemon, daemon.after), asked, is_start=True)
+        result = yield from self.await_one(facts, kinds or [PortOpen], time.monotonic() + timeout)
+        success, failure = "Daemon started successfully", f"failed to start daemon {daemon.name}"
         if not is_new:
-            success, failure = "Daemon already running", f"daemon {name} is already running"
-            wait.after = max(wait.after, daemon.output.shown)
-            notes.append("To change pty, stop it first." * (spec.pty != daemon.spec.pty))
-        if file and file.path:
-            notes.append(f"Log file: {one_line(file.path, 1000)}")
-        report = Report(self.registry, wait, outcome)
-        return report.text(f"{success}: {report.status}", failure, *notes)
+            success, failure = "Daemon already running", f"daemon {daemon.name} is already running"
+        path = f"Log file: {one_line(file.path, 1000)}" if file and file.path else ""
+        return (yield from self.report(result, f"{success}: {status(result)}", failure, after, *notes, path))
 
-    def wait(self, name: str, since: int | None = None, **rest: Any) -> Steps[str]:
-        conditions, began = Conditions(**rest), time.monotonic()
-        timeout = conditions.limit(DEFAULT_TIMEOUT)
-        yield from self.loop.until(partial(self.registry.settled, name), timeout)  # behind a restart, say
+    def wait(self, name: str, since: int | None = None, **asked: Any) -> Steps[Reply]:
+        timeout, kinds = asked.get("timeout", DEFAULT_TIMEOUT), conditions_in(asked)
+        deadline = time.monotonic() + timeout
+        yield from self.registry.after_turns([name], timeout)
         daemon = self.find(name)
-        after = daemon.unshown_after if since is None else min(since, daemon.output.log.total + 1)
-        wait = Wait(self.registry, daemon, conditions, after)
-        wait.search.look_back()
-        check = wait.conditions_met if conditions.given else wait.output_settled
-        outcome = yield from wait.run(check, timeout - (wait.began - began))
-        report = Report(self.registry, wait, outcome)
-        success = f"Port {conditions.port} is open: {report.status}" if conditions.port else ""
-        if not conditions.given:
-            success = "New output; quiet need not mean finished." if outcome is Outcome.MET else "No new output."
-        return report.text(success, f"wait for daemon {name} failed")
+        if since is not None:  # one past the end is from an earlier start of this name, and must hide nothing new
+            log = daemon.output.log
+            since = min(since, log.total + len(log.lines(log.total)))
+        facts = self.facts(daemon, self.reader.baseline(daemon, since), asked)
+        result = yield from self.await_one(facts, kinds or [Pauses], deadline)
+        success = f"Port {asked['port']} is open: {status(result)}" if "port" in asked else ""
+        if not kinds:
+            success = "New output; quiet need not mean finished." if result.outcome is Outcome.MET else "No new output."
+        return (yield from self.report(result, success, f"wait for daemon {name} failed", facts.baseline.after))
 
-    def input(self, name: str, text: str, enter: bool = True, eof: bool = False) -> Steps[str]:
+    def input(self, name: str, text: str, enter: bool = True, eof: bool = False) -> Steps[Reply]:
+        yield from self.registry.after_turns([name], DEFAULT_TIMEOUT)
         daemon = self.find(name)
-        after, wait = daemon.unshown_after, Wait(self.registry, daemon, Conditions(), daemon.output.log.total)
-        wait.prompt = next(iter(daemon.output.log.lines(wait.after)), wait.prompt)  # only what follows is an answer
-        problem = f"it {state_of(daemon)}"
-        if daemon.running:
-            problem = yield from daemon.write(self.loop, text.replace("\r\n", "\n") + "\n" * enter, eof)
-        if problem:
-            head = f"cannot send input to daemon {name}: {problem}."
-            raise Failure(with_output(self.registry, daemon, [head], after, FEW_LINES))
-        outcome = yield from wait.run(wait.output_settled, time.monotonic() - wait.began + PATIENCE)
-        wait.after = after
-        success = "Input sent." if outcome is Outcome.MET else "Input sent; no output has followed yet."
-        return Report(self.registry, wait, outcome).text(success, f"input was sent to daemon {name}")
+        log, before = daemon.output.log, self.reader.baseline(daemon)
+        # Only what follows the input is an answer to it.
+        baseline = before._replace(after=log.total, prompt=next(iter(log.lines(log.total)), before.prompt))
+        why: str | None = f"it {state_of(daemon)}"
+        try:
+            if daemon.state is State.RUNNING:
+                text = text.replace("\r\n", "\n") + ("\n" if enter else "")
+                why = INPUT_PROBLEMS.get((yield from daemon.write(self.loop, text, eof)))
+        except LineTooLong as limit:
+            raise Failure(f"invalid text parameter: a terminal takes at most {limit} bytes a line") from None
+        if why:
+            reply = self.reply(daemon, f"cannot send input to daemon {name}: {why}.", is_error=True)
+            return with_output(reply, daemon, before.after, FEW_LINES)
+        result = yield from self.await_one(self.facts(daemon, baseline, {}), [Pauses], time.monotonic() + INPUT_TIMEOUT)
+        success = "Input sent." if result.outcome is Outcome.MET else "Input sent; no output has followed yet."
+        return (yield from self.report(result, success, f"input was sent to daemon {name}", before.after))
 
-    def stop(self, name: str) -> Steps[str]:
+    def stop(self, name: str) -> Steps[Reply]:
         def steps() -> Steps[tuple[Daemon, bool, int]]:
             daemon = self.find(name)
             was_running, total = daemon.running, daemon.output.log.total
@@ -2443,34 +2837,35 @@ class Tools:
         if was_running and daemon.forced:
             head += f", by force: it took {daemon.forced}"
         elif not daemon.stop_asked:
-            head, after = f"{head} ({ending(daemon)})", daemon.unshown_after
-        daemon.end_told = True
-        return with_output(self.registry, daemon, [head], after, FEW_LINES) if daemon.output.log.lines(after) else head
+            head, after = f"{head} ({ending(daemon)})", self.reader.baseline(daemon).after
+        reply = self.reply(daemon, head).show(Told(daemon, ending=True))
+        return with_output(reply, daemon, after, FEW_LINES) if daemon.output.log.lines(after) else reply
 
-    def overview(self) -> str:
+    def overview(self) -> Steps[Reply]:
         daemons = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.listed]
         if not daemons:
-            return "No daemons running"
-        ports = Ports(daemons)
-        return "\n".join(["Running daemons:", *(list_entry(daemon, ports) for daemon in daemons)])
+            return Reply("No daemons running")
+        survey = yield from self.registry.survey(daemons, Look.PORTS)
+        return Reply("Running daemons:", *(list_entry(daemon, survey, self.reader) for daemon in daemons))
 
-    def logs(self, name: str, tail: int = 100, context: int = 0, errors: bool = False, **rest: Any) -> str:
-        daemon, since, grep = self.find(name), rest.get("since"), rest.get("grep")
-        if not tail:
-            return "No logs available"
-        room = room_for_output(self.registry, footer(daemon, daemon.output.log.total)) - 200  # heading and remarks
+    def logs(self, name: str, errors: bool = False, **asked: Any) -> Reply:
+        daemon, query = self.find(name), Query(**asked)
+        if not query.tail:
+            return Reply("No logs available")
         if errors:
-            return errors_view(daemon, room, tail, since, grep)
-        return lines_view(daemon, room, tail, since, grep, context)
+            return errors_view(self.reply(daemon), daemon, query, self.reader.place(daemon))
+        return lines_view(self.reply(daemon), daemon, query)
 
 
 # ---- The table
 
 
 class Parameter(NamedTuple):
-    type: str
+    kind: str
     parse: Callable[[object], object]
     description: str = ""
+    condition: type[Condition] | None = None
+    goal: str = ""  # what a failed wait was waiting for
 
 
 PARAMETERS = {
@@ -2480,10 +2875,16 @@ PARAMETERS = {
     "env": Parameter("array", as_env, "KEY=value items"),
     "pty": Parameter("boolean", as_boolean, "Use a terminal, if it buffers output or needs one; default false"),
     "wait_for": Parameter(
-        "string", as_pattern, "Until a line matches this regex (any case). Match failure too: ready|error"
+        "string",
+        as_pattern,
+        "Until a line matches this regex (any case). Match failure too: ready|error",
+        Matches,
+        "wait_for to match",
     ),
-    "port": Parameter("integer", lambda value: as_number(value, 65535) or None, "Until it listens here"),
-    "until_exit": Parameter("boolean", as_boolean, "Until it exits"),
+    "port": Parameter(
+        "integer", lambda value: as_number(value, 65535) or None, "Until it listens here", PortOpen, "port {}"
+    ),
+    "until_exit": Parameter("boolean", as_boolean, "Until it exits", Exits),
     "timeout": Parameter(
         "number", partial(as_number, most=MAX_TIMEOUT, whole=False), "Seconds, default 30; keep to 50"
     ),
@@ -2496,10 +2897,15 @@ PARAMETERS = {
     "enter": Parameter("boolean", as_boolean, "Add a newline; default true"),
     "eof": Parameter("boolean", as_boolean, "Then end the input (Ctrl-D)"),
 }
+CONDITIONS = (*(name for name, parameter in PARAMETERS.items() if parameter.condition), "timeout")
+
+
+def conditions_in(asked: Json) -> list[type[Condition]]:
+    return [parameter.condition for name, parameter in PARAMETERS.items() if parameter.condition and asked.get(name)]
 
 
 class Tool(NamedTuple):
-    handler: Callable[..., str | Steps[str]]
+    handler: Callable[..., Reply | Steps[Reply]]
     required: tuple[str, ...]
     optional: tuple[str, ...]
     description: str
@@ -2515,13 +2921,14 @@ class Tool(NamedTuple):
             try:
                 arguments[name] = PARAMETERS[name].parse(value)
             except ValueError as expected:
-                raise Failure(f"invalid {name} parameter: {'missing; ' * (value is None)}expected {expected}") from None
+                missing = "missing; " if value is None else ""
+                raise Failure(f"invalid {name} parameter: {missing}expected {expected}") from None
         return {name: value for name, value in arguments.items() if value is not None}
 
     def describe(self, name: str, policy: Policy) -> dict[str, object]:
         properties: dict[str, dict[str, object]] = {}
         for argument in self.required + self.optional:
-            kind, _, description = PARAMETERS[argument]
+            kind, _, description, *_ = PARAMETERS[argument]
             properties[argument] = {"type": kind, **({"description": description} if description else {})}
             if kind == "array":
                 properties[argument]["items"] = {"type": "string"}
@@ -2535,7 +2942,7 @@ TOOLS = {
     "daemonize_start": Tool(
         Tools.start,
         ("name", "command", "workdir"),
-        ("env", "pty", *Conditions._fields),
+        ("env", "pty", *CONDITIONS),
         "Run a dev server, watcher or other long command, to see your work running before you hand it over."
         " Keep it in the foreground (no -d or &). Returns its URLs and output when the conditions hold;"
         " with none, once it listens or after 2 s.",
@@ -2543,7 +2950,7 @@ TOOLS = {
     "daemonize_wait": Tool(
         Tools.wait,
         ("name",),
-        (*Conditions._fields, "since"),
+        (*CONDITIONS, "since"),
         "Call after each edit or request, instead of sleeping: returns the lines not yet shown once the"
         " conditions hold or, with none, once new output pauses. Some servers compile only on request.",
         read_only=True,
@@ -2558,7 +2965,7 @@ TOOLS = {
     "daemonize_restart": Tool(
         Tools.restart,
         ("name",),
-        Conditions._fields,
+        CONDITIONS,
         "Stop a daemon and start it as before, with the same conditions unless you give new ones.",
     ),
     "daemonize_input": Tool(
@@ -2588,8 +2995,6 @@ META = "io.modelcontextprotocol/"
 SERVER_INFO = {"name": "mcp-daemonize", "version": __version__}
 PARSE_ERROR, INVALID_REQUEST, UNKNOWN_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 UNSUPPORTED_VERSION = -32022
-
-Json = Dict[str, Any]
 
 
 class RpcError(Exception):
@@ -2760,8 +3165,7 @@ def serve(options: dict[str, Any]) -> NoReturn:
     policy = Policy(*(options.get(name, []) for name in ("allow", "allow_env", "root")))
     replies: queue.SimpleQueue[object] = queue.SimpleQueue()
     session = Session(Tools(registry, policy), replies.put)
-    writer = threading.Thread(target=write_replies, args=(replies, partial(loop.events.put, close)), daemon=True)
-    writer.start()
+    writer = start_thread(partial(write_replies, replies, partial(loop.events.put, close)))
     loop.relay(read_requests(), lambda line: session.receive(line) if line else close())
     loop.relay(stdout_closed(), close)
     while loop.closing_at == NEVER or session.pending:
@@ -2770,7 +3174,7 @@ def serve(options: dict[str, Any]) -> NoReturn:
         if daemon.state is State.RUNNING:
             daemon.tree.stop()  # now, in case the host is slow to take the last replies
     replies.put(None)
-    writer.join(PATIENCE)
+    writer.join(FLUSH_TIMEOUT)
     os._exit(0)  # a normal exit would trip over the threads that are blocked on their pipes
 
 
@@ -2793,8 +3197,8 @@ def check() -> int:
             raise Failure(f"{title}\n{evidence}")
         print(f"ok    {title}", flush=True)
 
-    def status(port: int) -> int | None:
-        web = http.client.HTTPConnection("127.0.0.1", port, timeout=KILL_TIMEOUT)
+    def fetch(port: int) -> int | None:
+        web = http.client.HTTPConnection("127.0.0.1", port, timeout=PROGRAM_TIMEOUT)
         with suppress(OSError, http.client.HTTPException), closing(web):
             web.request("GET", "/")
             return web.getresponse().status
@@ -2818,17 +3222,17 @@ def check() -> int:
             step("connect over MCP and list the tools", len(ask("tools/list")["tools"]) == len(TOOLS))
             reply, port = start("start a web server")
             sees_ports = f"http://127.0.0.1:{port}" in reply
-            step(f"fetch http://127.0.0.1:{port}/", status(port) == 200)
+            step(f"fetch http://127.0.0.1:{port}/", fetch(port) == 200)
             reply = call("daemonize_logs", tail=FEW_LINES) + call("daemonize_wait", wait_for="GET", since=0)
             step("read the request in its log", '"GET / HTTP/1.1" 200' in reply, reply)
             reply = call("daemonize_stop")
-            step("stop it", reply.startswith("Daemon stopped successfully") and not status(port), reply)
+            step("stop it", reply.startswith("Daemon stopped successfully") and not fetch(port), reply)
             _, port = start("start it again")
             server.kill()
         deadline = time.monotonic() + STOP_TIMEOUT
-        while status(port) and time.monotonic() < deadline:
+        while fetch(port) and time.monotonic() < deadline:
             time.sleep(BURST_GAP)
-        step("kill the MCP server: the web server ends too", not status(port))
+        step("kill the MCP server: the web server ends too", not fetch(port))
     except (Failure, OSError, ValueError, KeyError) as error:
         print(f"FAIL  {error}")
         return 1
@@ -2868,10 +3272,8 @@ def host_config(host: str, flags: list[str]) -> str:
     return dump({"mcpServers": {"daemonize": entry}}, indent=2)
 
 
-def main() -> int:
-    """Run the command line in `sys.argv`."""
-    if len(sys.argv) == 1:
-        serve({})  # without the cost of importing argparse
+def parse_command_line() -> Json:
+    """The options that were given, by name."""
     import argparse
 
     def seconds(text: str) -> float:
@@ -2909,9 +3311,15 @@ def main() -> int:
     options = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     if not 0 < options.get("max_lines", 1) <= 1_000_000:
         parser.error("--max-lines must be from 1 to 1000000")
+    return options
+
+
+def main() -> int:
+    """Run the command line in `sys.argv`."""
+    options = parse_command_line() if sys.argv[1:] else {}  # most hosts give none, and argparse takes time to import
     if "allow_env" in options and "allow" not in options:
         print("mcp-daemonize: --allow-env limits nothing without --allow", file=sys.stderr)
-    if options.pop("check"):
+    if options.pop("check", False):
         return check()
     if "config" not in options:
         serve(options)

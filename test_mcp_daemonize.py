@@ -299,6 +299,18 @@ class ServerTest(unittest.TestCase):
         self.assertOk(self.start(py(self.lifelines.code), name, timeout=0, **arguments), "Daemon started")
         return self.lifelines.accept()
 
+    def pending(self, name="d", **arguments):
+        number = self.server.send("wait", name, **arguments)
+        self.server.sync()
+        return number
+
+    def slow_to_stop(self, name="d", **arguments):
+        """A daemon that outlasts SIGINT until the test ends it. Returns once its restart has begun."""
+        self.assertOk(self.start(py(IGNORE_SIGNALS + self.lifelines.code), name, timeout=0, **arguments), "Daemon")
+        puppet, restart = self.lifelines.accept(), self.server.send("restart", name, timeout=0)
+        until(lambda: "being stopped" in self.call("list"))
+        return puppet, restart
+
     def say(self, puppet, text, name="d"):
         """Have a daemon print, and return once the server holds it, without a reply having shown it."""
         before = self.call("logs", name, tail=1, grep="(?!)").since
@@ -308,6 +320,13 @@ class ServerTest(unittest.TestCase):
     def run_to_end(self, text, name="d"):
         Path(self.folder, "output").write_bytes(text if isinstance(text, bytes) else text.encode())
         return self.start(py("sys.stdout.buffer.write(open('output', 'rb').read())"), name, until_exit=True)
+
+    def altered(self, old, new):
+        """A copy of the module with one change, to stand in for a system that we cannot set up."""
+        source, copy = Path(MODULE).read_text("utf-8"), Path(self.folder, "mcp_daemonize.py")
+        self.assertIn(old, source)
+        copy.write_text(source.replace(old, new), "utf-8")
+        return str(copy)
 
     def stranger(self):
         listener = socket.create_server(("127.0.0.1", 0))
@@ -695,6 +714,22 @@ class LifecycleTest(ServerTest):
         self.assertOk(replies[4], "Daemon stopped successfully")
         self.assertEqual(self.call("list"), "No daemons running")
 
+    def test_a_restart_runs_the_command_of_the_start_ahead_of_it(self):
+        self.start(printing("old\n"), wait_for="old")
+        self.server.send("stop")
+        self.server.send("start", command=printing("new\n"), workdir=self.folder, wait_for="new")
+        self.assertOk(self.call("restart"), "Daemon started successfully", ": new\n")
+
+    @posix_only
+    def test_a_restart_that_fails_to_run_keeps_the_entry_and_its_log(self):
+        script = Path(self.folder, "run")
+        script.write_text("#!/bin/sh\necho first run")
+        script.chmod(0o755)
+        self.start(["./run"], until_exit=True)
+        script.write_text("#!/no/such/shell")
+        self.assertFails(self.call("restart"), "failed to start daemon d", "#! line")
+        self.assertOk(self.call("logs"), "Daemon logs:\n  1: first run", "exit code 0")
+
     def test_restart_keeps_settings_and_conditions_and_numbering(self):
         command = py("print('starting'); time.sleep(.2); print('ready', os.environ['A']); time.sleep(99)")
         first = self.start(command, env=["A=b"], wait_for="ready")
@@ -836,11 +871,69 @@ class ArgumentsTest(ServerTest):
 # ======================================================================================
 
 
+class ReaderTest(ServerTest):
+    def test_the_mark_only_rises(self):
+        self.say(self.puppet(), "one\ntwo\n")
+        self.call("logs")
+        self.assertEqual(self.call("logs", since=0, tail=1).texts, ["one"])
+        self.assertNotIn("unshown", self.call("list"))
+
+    def test_an_error_that_a_reply_left_out_is_still_new(self):
+        self.say(self.puppet(), "ok\nERROR first\nok\n\n\n\n\nERROR second\n")
+        self.assertEqual(self.call("logs", grep="^ok").texts, ["ok", "ok"])
+        self.assertEqual(self.call("logs", errors=True, tail=1).texts, ["ERROR second"])
+        self.assertRegex(self.call("logs", errors=True), r"\(new\).*\n.*first\n.*\(already shown\)")
+
+    def test_an_error_stays_shown_as_its_trace_grows(self):
+        puppet = self.puppet()
+        self.say(puppet, "TypeError: no cart\n    at f (/app/a.js:1:1)\n")
+        self.call("logs")
+        self.say(puppet, "    at g (/app/a.js:2:1)\n")
+        self.assertOk(self.call("logs", errors=True), "Daemon logs:\nError (already shown)", "at g")
+
+    def test_logs_that_show_the_end_have_told_it(self):
+        self.puppet().run("print('last words', flush=True); os._exit(4)")
+        replies = []
+        until(lambda: replies.append(self.call("logs")) or "has ended" in replies[-1])
+        self.assertNotIn("Notice", "".join([*replies, self.call("list")]))
+
+    @posix_only
+    def test_a_crash_that_no_reply_told_is_news_of_the_previous_run(self):
+        for tool in ("restart", "start"):
+            command = py(self.lifelines.code)
+            keeper = os.getsid(self.start(command, tool, timeout=0).pid)
+            self.lifelines.accept().run("print('last words', flush=True); os._exit(4)")
+            until(lambda keeper=keeper: not is_alive(keeper))
+            reply = self.call(tool, tool, command=command, workdir=self.folder, timeout=0)
+            news = f"Notice: the previous run of daemon {tool} ended by itself (exit code 4).\n  1: last words"
+            self.assertOk(reply, "Daemon started successfully", news)
+            self.lifelines.accept()
+
+
 class WaitTest(ServerTest):
-    def pending(self, **arguments):
-        number = self.server.send("wait", **arguments)
-        self.server.sync()
-        return number
+    def test_what_another_call_shows_changes_no_pending_wait(self):
+        puppet, wait = self.puppet(), self.pending(wait_for="built", timeout=600)
+        puppet.print("error: it broke\n")
+        until(lambda: self.call("logs").texts)
+        self.assertFails(self.server.reply(wait), "wait for daemon d failed: it logged an error", "1: error: it broke")
+
+    def test_since_past_the_end_hides_no_new_line(self):
+        puppet = self.puppet()
+        self.say(puppet, "one\ntwo\n")
+        wait = self.pending(wait_for="three", since=500)
+        puppet.print("three\n")
+        self.assertOk(self.server.reply(wait), "wait_for matched line 3.")
+
+    @posix_only
+    def test_a_wait_and_input_queue_behind_a_restart(self):
+        self.serve("--stop-timeout", "20")
+        old, _ = self.slow_to_stop()
+        wait, typed = self.pending(wait_for="new run"), self.server.send("input", text="hi")
+        old.run("os._exit(0)")
+        new = self.lifelines.accept()
+        new.run("print('new run', input()); _signal.signal(2, _signal.SIG_DFL)")
+        self.assertOk(self.server.reply(wait), "wait_for matched", "new run hi")
+        self.assertOk(self.server.reply(typed), "Input sent")
 
     def test_a_match_brings_what_follows_it(self):
         puppet, wait = self.puppet(), self.pending(wait_for="^BUILT$")
@@ -948,6 +1041,53 @@ class PortsTest(ServerTest):
         self.assertEqual(self.server.inbox, [])
         puppet.run(reopen)
         self.assertOk(self.server.reply(wait), f"Port {port} is open", "  1: ready")
+
+    def slow_lsof(self):
+        """Serve with an lsof that, after looking, waits for as long as the returned file exists."""
+        gate, lsof = Path(self.folder, "gate"), Path(self.folder, "lsof")
+        lsof.write_text(f'#!/bin/sh\nlsof "$@"\nwhile [ -e {gate} ]; do echo >{gate}.held; sleep 0.01; done\n')
+        lsof.chmod(0o755)
+        self.serve(module=self.altered('["lsof",', f'["{lsof}",'), portable=True)
+        return gate
+
+    @posix_only
+    def test_a_slow_lsof_holds_up_no_other_call(self):
+        gate = self.slow_lsof()
+        self.puppet()
+        gate.touch()
+        listing = self.server.send("list")
+        until(Path(f"{gate}.held").exists)
+        self.assertOk(self.call("logs"), "No logs available")
+        self.assertEqual(self.server.inbox, [])
+        gate.unlink()
+        self.assertOk(self.server.reply(listing), "Running daemons:")
+
+    @posix_only
+    def test_a_port_is_looked_at_again_before_success(self):
+        gate, port = self.slow_lsof(), free_port()
+        puppet = self.puppet()
+        puppet.run(f"import socket; web = socket.create_server(('127.0.0.1', {port}))")
+        gate.touch()
+        wait = self.pending(port=port, timeout=3)
+        until(Path(f"{gate}.held").exists)  # it has seen the port open
+        puppet.run("web.close()")
+        gate.unlink()
+        self.assertFails(self.server.reply(wait), "wait for daemon d failed", "timed out")
+
+    def test_a_busy_port_that_was_freed_counts_when_it_opens_again(self):
+        with socket.create_server(("127.0.0.1", 0)) as first:
+            port = first.getsockname()[1]
+            self.puppet()
+        self.assertFails(self.call("wait", port=port, timeout=0), "wait for daemon d failed", "timed out")
+        with socket.create_server(("127.0.0.1", port)):
+            self.assertOk(self.call("wait", port=port, timeout=10), f"Port {port} is open", "does not hold it")
+
+    def test_a_port_that_a_daemon_only_connects_to_is_not_blamed(self):
+        database = f"postgres://localhost:{self.stranger()}/app"
+        for text in ("lock file is in use", "Address already in use"):
+            reply = self.start([*printing(text, "sys.exit(1)"), database], env=[f"DATABASE_URL={database}"])
+            self.assertFails(reply, "failed to start daemon d", text)
+            self.assertNotIn("held by", reply)
 
     def test_a_stranger_is_named_and_is_not_readiness(self):
         port = self.stranger()
@@ -1188,6 +1328,23 @@ class StoppingTest(ServerTest):
             self.start(["sh", "-c", f"trap '' {ignored}; echo up; sleep 99"], wait_for="up")
             self.assertOk(self.call("stop"), "Daemon stopped successfully, by force", needed)
 
+    def test_workers_that_outlast_their_leader_do_not_get_the_whole_stop_timeout(self):
+        self.serve("--stop-timeout", "600")
+        self.start(["sh", "-c", '"$@" & wait', "sh", *py(self.lifelines.code)], timeout=0)
+        self.lifelines.accept()
+        self.assertOk(self.call("stop"), "Daemon stopped successfully, by force: it took SIGTERM")
+
+    def test_workers_that_a_master_placed_elsewhere_are_left_to_it(self):
+        self.serve("--stop-timeout", "20")
+        code = (
+            "worker = os.fork()\n"
+            "try: worker or (os.setsid(), time.sleep(.1), print('up')); time.sleep(99)\n"
+            "except KeyboardInterrupt: print('master' if worker else 'worker', 'got SIGINT')\n"
+            "if worker: time.sleep(.3); os.kill(worker, 9); os.wait()"
+        )
+        self.start(py(code), wait_for="up")
+        self.assertEqual(self.call("stop").texts, ["master got SIGINT"])
+
     def test_a_leader_that_exits_0_leaves_a_running_daemon(self):
         reply = self.start(py("if os.fork(): os._exit(0)\n" + self.lifelines.code), until_exit=True)
         self.assertOk(reply, "Daemon finished with exit code 0", "still running")
@@ -1202,10 +1359,7 @@ class StoppingTest(ServerTest):
         self.lifelines.accept().wait_for_death()
 
     def test_a_stop_works_with_no_proc_no_subreaper_and_no_ps(self):
-        source = Path(MODULE).read_text("utf-8").replace('["ps", "-A"', '["no-such-ps", "-A"')
-        copy = Path(self.folder, "mcp_daemonize.py")
-        copy.write_text(source, "utf-8")
-        self.serve("--stop-timeout", "0.2", module=str(copy), portable=True)
+        self.serve("--stop-timeout", "0.2", module=self.altered('["ps", "-A"', '["no-such-ps", "-A"'), portable=True)
         self.start(py(IGNORE_SIGNALS + "os.fork()\n" + self.lifelines.code), timeout=0)
         puppets = [self.lifelines.accept() for _ in range(2)]
         self.assertOk(self.call("stop"), "Daemon stopped successfully")
@@ -1385,6 +1539,18 @@ class GuardsTest(ServerTest):
         os.symlink("/", link)
         self.assertRefused(py(""), self.folder, workdir=link)
         self.assertFails(self.call("restart"), "failed to start daemon d", "not allowed")
+
+    @posix_only
+    def test_root_holds_against_a_link_repointed_during_a_restarts_stop(self):
+        link = self.folder + "/link"
+        self.serve("--root", self.folder, "--stop-timeout", "20")
+        os.symlink(self.folder, link)
+        puppet, restart = self.slow_to_stop(workdir=link)
+        os.remove(link)
+        os.symlink("/", link)
+        puppet.run("os._exit(0)")
+        self.assertFails(self.server.reply(restart), "failed to start daemon d", "not allowed")
+        self.assertEqual(descendants(self.server.process.pid), [])
 
     @posix_only
     def test_a_root_cannot_be_moved_by_replacing_it_with_a_link(self):
@@ -1607,13 +1773,11 @@ class CommandLineTest(ServerTest):
 
     @posix_only
     def test_check_fails_when_the_product_does_and_says_what_is_not_guaranteed(self):
-        copy, source = Path(self.folder, "copy.py"), Path(MODULE).read_text("utf-8")
         for old, new, code, expected in (
             ('"keep(*arguments)"', '"pass"', 1, "FAIL  start a web server\nfailed to start daemon check: its keeper"),
             ("        import ctypes\n", "        import no_ctypes\n", 0, "NO    children that also outlive"),
         ):
-            copy.write_text(source.replace(old, new), "utf-8")
-            done = self.run_module("--check", module=copy)
+            done = self.run_module("--check", module=self.altered(old, new))
             self.assertEqual(done.returncode, code, done.stdout + done.stderr)
             self.assertIn(expected, done.stdout)
 
