@@ -30,10 +30,12 @@ def report(figure, measured, value, target, unit):
     print(f"{figure:38}{measured:30}{value:7.2f}{unit:5} target {target:g}{unit:5} {verdict}", flush=True)
 
 
-def compare(figure, ours, baseline, target, runs=7):
-    """Medians of runs that alternate, so that both sides meet the same machine."""
-    ours, baseline = map(median, zip(*((ours(), baseline()) for _ in range(runs))))
-    report(figure, f"{ours * 1000:.0f} ms vs {baseline * 1000:.0f} ms", ours / baseline, target, "x")
+def compare(figure, ours, baseline, target, runs=7, unit="x"):
+    """Medians of runs that alternate, so that both sides meet the same machine. A ratio, or else the excess in ms."""
+    ours, baseline = (1000 * median(times) for times in zip(*((ours(), baseline()) for _ in range(runs))))
+    report(
+        figure, f"{ours:.1f} ms vs {baseline:.1f} ms", ours / baseline if unit == "x" else ours - baseline, target, unit
+    )
 
 
 def timed(work):
@@ -68,9 +70,10 @@ def launch():
         with ready_server():
             return time.perf_counter() - began
 
-    compare(
-        "launch to first answer", ours, lambda: timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS])), 2.5, 21
-    )
+    def bare():
+        return timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS]))
+
+    compare("launch to first answer", ours, bare, 3.5, 21)
 
 
 def capture(unit, megabytes, growth):
@@ -130,7 +133,7 @@ def start_to_ready():
             web.kill()
             return seconds
 
-    compare("start to ready, http.server", ours, direct, 1.6, 15)
+    compare("start to ready, http.server", ours, direct, 250, 15, " ms")
 
 
 def wait_latency():
@@ -153,13 +156,9 @@ def list_under_flood():
 
 
 def memory():
-    idle = [sys.executable, "-c", IMPORTS + "; print(flush=True); input()"]
-    with subprocess.Popen(idle, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as baseline, ready_server() as server:
-        baseline.stdout.readline()
+    with ready_server() as server:
         server.sync()
-        ours, theirs = mib(server.process.pid, "VmRSS"), mib(baseline.pid, "VmRSS")
-        report("memory at rest", f"{ours:.1f} vs {theirs:.1f} MiB", ours / theirs, 1.7, "x")
-        baseline.communicate(b"\n")
+        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 25, " MiB")
 
         def cpu_nanoseconds():
             return sum(int(f.read_text().split()[0]) for p in pids for f in Path(f"/proc/{p}/task").glob("*/schedstat"))

@@ -15,6 +15,8 @@ PROJECT = Path(MODULE).parent
 SHARED = Path(os.environ.get("SHARED", PROJECT.parent / "shared"))
 NODE_MODULES = Path(os.environ["TOOLS"], "node", "node_modules")
 
+needs_shared = unittest.skipUnless(SHARED.is_dir(), f"needs the test data in {SHARED}")
+
 
 class OfficialClientTest(unittest.TestCase):
     """Set VERBOSE=1 to read every reply."""

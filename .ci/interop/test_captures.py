@@ -3,12 +3,12 @@
 import json
 import re
 
-from official import SHARED, OfficialClientTest
+from official import SHARED, OfficialClientTest, needs_shared
 
-CAPTURES = json.loads((SHARED / "captures" / "index.json").read_text())
 OWN_LOCATION = r'\.[a-z]+(?::\d|\(\d+,|", line \d)'
 
 
+@needs_shared
 class CapturesTest(OfficialClientTest):
     def replay(self, file):
         """Returns the lines of the whole log, and the errors view."""
@@ -19,8 +19,8 @@ class CapturesTest(OfficialClientTest):
         return "\n".join(texts), self.call("logs", tail=100, errors=True)
 
     def test_cleaning_and_errors(self):
-        false_alarms = []
-        for capture in CAPTURES:
+        captures, false_alarms = json.loads((SHARED / "captures" / "index.json").read_text()), []
+        for capture in captures:
             with self.subTest(capture["file"]):
                 log, errors = self.replay(capture["file"])
                 self.assertEqual([text for text in capture["errors"] + capture["must_keep"] if text not in log], [])
@@ -28,7 +28,7 @@ class CapturesTest(OfficialClientTest):
                 locations = [text for text in capture["must_keep"] if re.search(OWN_LOCATION, text)]
                 self.assertEqual([text for text in capture["errors"] + locations if text not in errors], [])
                 false_alarms += [text for text in capture["not_errors"] if text in errors]
-        healthy = sum(len(capture["not_errors"]) for capture in CAPTURES)
+        healthy = sum(len(capture["not_errors"]) for capture in captures)
         print(f"{len(false_alarms)} of {healthy} healthy lines taken for errors ... ", end="", flush=True)
         self.assertLessEqual(len(false_alarms), healthy / 10, false_alarms)
 

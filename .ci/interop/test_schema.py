@@ -3,7 +3,7 @@
 import json
 
 import jsonschema
-from official import SHARED
+from official import SHARED, needs_shared
 
 from test_mcp_daemonize import META, STATELESS, ServerTest, py
 
@@ -16,6 +16,7 @@ RESULTS = {
 }
 
 
+@needs_shared
 class SchemaTest(ServerTest):
     def validate(self, message, kind):
         section = "$defs" if "$defs" in self.schema else "definitions"
