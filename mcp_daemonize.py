@@ -30,11 +30,12 @@ import subprocess
 import sys
 import threading
 import time
+from bisect import bisect
 from collections import deque
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, takewhile
 from typing import (
     Any,
     BinaryIO,
@@ -74,7 +75,14 @@ MAX_LOG_FILE_BYTES = 20 * MIB
 MAX_ERRORS = 20  # that outlive the buffer
 MAX_ERROR_LINES = 500  # as found
 MAX_ERROR_BYTES = 4000  # as kept, with library frames folded
-MAX_SEARCH_RATE = 7500  # lines a second that are searched for errors
+MAX_DETAIL_BYTES = 600  # of each line of an error but its headline
+HEADLINES_BYTES = 1500  # for the errors that a full reply can only name
+MAX_SHAPE_CHARS = 400  # of a line, that decide whether it is an error
+MAX_MOVES = 100  # of the cursor, that are followed in one line
+MAX_BURST_LINES = 100_000  # that are searched for errors without a pause in the output
+MAX_SEARCH_RATE = 7500  # lines a second that are searched after that
+PIECE_BYTES = 65536  # searched at one go, while other calls wait
+MAX_CLEAN_BYTES = 4 * PIECE_BYTES  # of a log's end, that an excerpt is chosen from
 EXCERPT_LINES = 100
 FEW_LINES = 10
 ROWS, COLUMNS = 40, 120  # of the terminal
@@ -114,10 +122,9 @@ Json = Dict[str, Any]
 # Patterns stay strings until first used: compiling them all would delay the first answer.
 CUT = " [... cut ...] "
 LEFT_OUT = "left out"
-INERT = (  # what never moves the cursor: colours, titles, links, and stray control characters
-    r"\x1b\[[0-?]*m|\x1b[\]PX^_][^\x07\x1b\n]*"
-    r"|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
-)
+INERT_ESCAPES = rb"\x1b(?:\[[0-?]*m|[\]PX^_][^\x07\x1b\n]*)"  # colours, titles and links, which never move the cursor
+INERT_BYTES = bytes(byte for byte in (*range(32), 127) if byte not in b"\b\t\n\r\x1b")
+INERT_CHARACTERS = r"[\x80-\x9f\u2028-\u202e\u2066-\u2069]"
 TERMINAL_TOKEN = r"([^\x08\r\x1b]+)|\x1b\[([0-?]*)[ -/]*([@-~]?)|(\x1b[ -/]*[0-~]?|.)"
 DOUBLE_WIDTH = r"[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uff01-\uff60\U0001f300-\U0001faff]"
 
@@ -141,7 +148,10 @@ class Screen:
         self.saved = (0, 0)
 
     def play(self, line: str) -> None:
-        tail = line.partition(CUT)[2]
+        marked = line.replace("\b", "\r").replace("\x1b", "\r")
+        if marked.count("\r") > MAX_MOVES:  # each one is slow to play
+            line = line[: marked.index("\r")] + CUT + line[len(marked.rsplit("\r", MAX_MOVES)[0]) :]
+        tail = line.rpartition(CUT)[2] if CUT in line else ""
         if tail.count("\r") > 2:  # endless redraws: what came before the cut is long overwritten
             line = tail[tail.index("\r") :]
         for text, arguments, command, control in re.findall(TERMINAL_TOKEN, line):
@@ -214,13 +224,18 @@ class Screen:
         return sorted((self.numbers.get(row, unfinished), text) for row, text in enumerate(texts))
 
 
+def plain(data: bytes) -> str:
+    """The text, with no control characters but those that move the cursor."""
+    # Unlike `decode`, this holds back half a character at the very end, until the rest arrives.
+    text = codecs.utf_8_decode(re.sub(INERT_ESCAPES, b"", data).translate(None, INERT_BYTES), "replace")[0]
+    return text if text.isascii() else re.sub(INERT_CHARACTERS, "", text)
+
+
 def clean(raw: list[bytes], first: int) -> list[Line]:
     """What a person would have seen of these lines. The last of them is the unfinished one."""
-    strip, unfinished = re.compile(INERT).sub, first + len(raw) - 1
-    # Unlike `decode`, this can hold back half a character at the very end, until the rest arrives.
-    texts = (codecs.utf_8_decode(line, "replace", n < unfinished)[0] for n, line in enumerate(raw, first))
-    lines = [(number, strip("", text)) for number, text in enumerate(texts, first)]
-    if any("\x1b" in text or "\b" in text or "\r" in text[:-1] for _, text in lines):
+    text, unfinished = plain(b"\n".join(raw)).replace("\r\n", "\n"), first + len(raw) - 1
+    lines: Iterable[Line] = enumerate(text.split("\n"), first)
+    if "\x1b" in text or "\b" in text or "\r" in text:
         screen = Screen()
         for number, line in lines:
             screen.play(line)
@@ -234,6 +249,10 @@ def cap(raw: bytes) -> bytes:
     """Keep the ends of a long line. Capping it piece by piece gives the same as all at once."""
     half = MAX_RAW_LINE_BYTES // 2
     return raw if len(raw) <= 2 * half + len(CUT) else raw[:half] + CUT.encode() + raw[-half:]
+
+
+def count_lines(chunk: bytes) -> int:
+    return len(chunk) - len(chunk.replace(b"\n", b""))  # `replace` uses memchr: several times as fast as `count`
 
 
 class Log:
@@ -251,9 +270,8 @@ class Log:
         return self.total - len(self.raw)
 
     def add(self, chunk: bytes, spill: bool = False) -> None:
-        # A flood costs work per chunk, not per line: `replace` counts with memchr, several times
-        # as fast as `count`, and lines that could not stay in the buffer are never split off.
-        count = len(chunk) - len(chunk.replace(b"\n", b""))
+        # A flood costs work per chunk, not per line: lines that could not stay in the buffer are never split off.
+        count = count_lines(chunk)
         lines = chunk.rsplit(b"\n", count if spill else min(count, self.max_lines + 1))
         lines[0] = self.unfinished + lines[0] if len(lines) > count else b""
         if max(map(len, lines)) > MAX_RAW_LINE_BYTES:
@@ -264,12 +282,21 @@ class Log:
         self.raw.extend(lines)
         self.total += count
 
-    def lines(self, after: int, spilled: bool = False) -> list[Line]:
-        """The clean lines numbered above `after`, the unfinished one too."""
-        newest_first = chain([self.unfinished], reversed(self.raw), reversed(self.spilled if spilled else []))
-        wanted = max(self.total - after, 0) + 1 + ROWS  # a redraw can reach back by one screen
-        raw = list(islice(newest_first, wanted))[::-1]
-        return [line for line in clean(raw, self.total + 2 - len(raw)) if line[0] > after]
+    def held(self, after: int, last: int) -> list[bytes]:
+        """The raw lines that we still have of those above `after`, up to `last`."""
+        newest_first = chain([self.unfinished], reversed(self.raw), reversed(self.spilled))
+        return list(islice(newest_first, self.total + 1 - last, max(self.total + 1 - after, 0)))[::-1]
+
+    def within_reach(self, after: int, last: int) -> int:
+        """`after`, or a later line if it would take long to clean all from there up to `last`."""
+        sizes = accumulate(map(len, reversed(self.held(max(after, last - MAX_LINES), last))))
+        return max(after, last - bisect(list(sizes), MAX_CLEAN_BYTES))
+
+    def lines(self, after: int, last: float = NEVER) -> list[Line]:
+        """The clean lines numbered above `after`, up to `last` or else to the unfinished one."""
+        end = int(min(last + ROWS, self.total + 1))  # a redraw can reach back by one screen
+        raw = self.held(after - ROWS, end)
+        return [line for line in clean(raw, end + 1 - len(raw)) if after < line[0] <= last]
 
 
 def shorten(text: str, limit: int) -> str:
@@ -334,157 +361,328 @@ def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NE
 # Errors: lines in, error blocks out
 # ======================================================================================
 
-# What Compose, foreman and concurrently put before each line of the programs they run.
-RUNNER_PREFIX = r"(?:[\d:]{8} )?[a-z][\w.-]* +\| ?|\[(?!err|fatal|crit)[a-z\d:_-]{1,20}\] ?"
-EXCEPTION = r"[\w.$]*(?:Error|Exception)"
-FAULT = (  # words that announce an error, wherever a message may begin
-    r"\b(?<![/=-])(?<!\b0 )(?<! to )(?:"
-    r"(?:ERR(?:OR?)?|FATAL|CRIT(?:ICAL)?|SEVERE|PANIC|EMERG|FAIL(?:ED|URE)?)(?![\w=-]|[./][a-z]|: 0\b)"
-    r"|(?i:error|exception|fatal|panic|failed|failure(?:/error)?)(?: ?\[?[A-Z]*\d+\]?)?:"
-    r"(?!:| *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))"
-    r"|(?<=[\[:])(?i:error|crit|critical|emerg|fatal|\w+_error) *\]"
-    r"|[A-Z]\w*(?:Error|Exception)(?:: |:$| - | \(| \[|\)$)|Exception in |Traceback \(most|panicked at|panic serving"
-    r"|[Ff]ailed to |Uncaught |Unhandled \w|Segmentation fault|Command failed|app crashed|Errno::"
-    r"|(?i:address already in use|(?<=: )(?:(?:command )?not found$|no such file|permission denied|no module named)))"
+# Each row is a name with its grade, a pattern (which may take several lines), and samples after ">".
+# The first row that matches a line decides. A pattern has one group in « » that lists plain words:
+# a line is tried against it only if it holds one of them, case and digits aside.
+#
+#   sure       an error: it can end a wait, raise a notice and decide a verdict
+#   sequel     as sure, but joins the error just before it, of which it is the consequence
+#   possible   it may be one: only the errors view shows it
+#   frame      a step in a trace
+#   result     the end of a piece of work, which is news however regularly it comes
+#   reload     the start of new work
+#   fine       none of these, whatever later rows say
+#
+# A fault behind a harmless level is a mere mention (see `HARMLESS`), unless its grade ends in "!".
+SHAPE_TABLE = r"""
+5xx after the request: sure!
+    \b«GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS» +\S+(?: HTTP/[\d.]+)?"?(?: -| =>| from \S+ -)? 5\d\d\b(?! ?m?s\b|\.)
+    > INFO:     127.0.0.1:50 - "GET /cart HTTP/1.1" 500 Internal Server Error
+    > "GET http://localhost/cart HTTP/1.1" from [::1]:50 - 502 21B in 1ms
+5xx before the request: sure!
+    (?:\[5\d\d\]:?|\| 5\d\d \|.{0,60}|^5\d\d) «GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS» +"?/
+    > [GIN] 2026/01/01 - 12:00:00 | 500 | 1ms | ::1 | GET "/cart"
+5xx as a status: sure!
+    \b«Completed |Sent |status»(?:(?:_?[cC]ode)?(?:": ?|=)5\d\d\b|5\d\d (?:in|[A-Z]))
+    > Completed 500 Internal Server Error in 1ms
+    > level=info path=/cart status=503
+a child's exit: sequel
+    (?i)\b«exited with|exit with|exited due to|failed with|ended with|finished with|exit status»
+    (?: exit| error| non-zero)*(?: code| status| value)?:? \(?(?!130|143)[1-9]\d*\b(?! [a-z]+s\b| error| warning)
+    > worker-1 exited with code 3
+an error level in a record: sure
+    ^(?:\{|\w+=).*?«level|severity|lvl|"s»\w{0,5}(?:": ?"?|=)
+    (?i:err|fatal|crit|panic|emerg|alert|[ef]"|[4-6]00\b|[56]0\b)
+    > {"msg":"db is down","level":"error"}
+    > time=12:00 level=fatal msg="db is down"
+another level in a record: fine
+    ^(?:\{|\w+=).*?«level|severity|lvl|"s»(?:_?name)?(?:": ?"?|=)\w
+    > {"msg":"Error: retried","level":"info"}
+a fault at a harmless level: sure!
+    «WARNING: DATA RACE|WARNING: ThreadSanitizer|; not expected)»
+    > WARNING: DATA RACE
+    > INFO exited: worker (exit status 1; not expected)
+a runner giving up: sequel
+    «npm error|npm ERR!|ELIFECYCLE|Command failed|app crashed|BUILD FAIL|Build failed|build failed|ompilation failed
+    |ERR_PNPM|Failed running|make: ***|]: ***|could not compile|aborting due to|ninja: build stopped|ld returned»
+    > [nodemon] app crashed - waiting for file changes before starting...
+    > make[1]: *** [Makefile:2: all] Killed
+Maven's advice: sequel
+    ^«[ERROR]»(?:$|  | To see | Re-run | For more | After correcting | \[Help | -> )
+    > [ERROR] Re-run Maven using the -X switch to enable full debug logging.
+a count of failures: sequel
+    (?i)(?:^|[:,|=] +|Tests? +|Files +|\] |Found |with )[1-9]\d* (?:tests? )?
+    «failed|failing|failure|error»s?\b(?! [a-hj-z]|:)
+    > Tests:       1 failed, 4 passed, 5 total
+    > Found 2 errors. Watching for file changes.
+a Python trace: sure!
+    «Traceback (most recent»
+    > Traceback (most recent call last):
+an exception: sure
+    (?:^|[ \[(:])(?:[\w.$:\\]{0,99}[\w\\.:])?«Error|Exception»(?: \[\w+\])?
+    (?:: |:$| - |(?<!\bError) [(\[]|\)$|(?<! Error)$)
+    (?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))(?<![a-z] Error - )
+    > KeyError: 'pear'
+    > Error [ERR_MODULE_NOT_FOUND]: no such package
+    > app.rb:2:in 'f': undefined method 'x' for nil (NoMethodError)
+an exception by its namespace: sure
+    ^[A-Z]\w+«::»[\w:]+(?: \((?![\d.]+m?s\))|: \w)
+    > Shop::OutOfStock (no pears):
+an exception in Elixir: sure
+    ^«** (»[\w.]+[) ]
+    > ** (RuntimeError) no pears
+a crash: sure
+    «panicked at|panic serving|Exception in |Uncaught |Unhandled |unhandled exception|Segmentation fault|core dumped
+    |Errno::|[Errno |terminate called|What went wrong|out of memory|Type error|yntax error|Parse error| aborted!
+    |Compilation error|Error response from|EXCEPTION CAUGHT»
+    > thread 'main' panicked at src/main.rs:4:17:
+    > * What went wrong:
+a port in use: sure
+    (?i)«address already in use|EADDRINUSE|port is already|in use by another»
+    > That port is already in use.
+a level in capitals: sure
+    \b(?<![/=-])(?<!\b0 )(?<! to )«ERROR|ERRO|ERR|FATAL|FATA|FTL|CRITICAL|CRIT|SEVERE|PANIC|EMERG
+    |FAILURE|FAILED|FAIL»(?![\w=-]|[./][a-z]|:? +0\b)
+    > 12:00:00 ERROR db is down
+    > --- FAIL: TestCart (0.00s)
+a level in brackets: sure
+    (?i)[\[(<](?:\w{1,20}[:._])?«error|err|crit|critical|emerg|alert|fatal|fail» *[\])>](?<!\(error\))(?<!\(err\))
+    > nginx: [emerg] unknown directive "sever"
+    > [vite] (client) [console.error] no cart
+a level and a colon: sure
+    (?i)\b(?<![/=-])«error|exception|fatal|panic|failure»(?:/error)?(?: ?\[?[a-z]*\d+\]?| ?\([\w ]+\))?:(?!:)
+    (?! *(?:\d+\.\d+(?![.\d])|0\b|(?:none|null|<?nil|false|undefined)(?! ?\w)))
+    > error[E0308]: mismatched types
+a level that leads the line: sure
+    ^«e: |E: |fail: |crit: |error |- error |[E] |<e> |E/»(?!handl|report|track|logg|[=:{(])
+    > e: Cart.kt: (21, 35): Unresolved reference: totl
+    > fail: Shop.Checkout[0]
+a level in glog's form: sure
+    ^[EF]\d{4} \d«\d:\d\d:\d\d.»
+    > E0101 12:00:00.000000 1 cart.go:9] no stock
+a diagnostic: sure
+    ^(?:\w:)?[^\s:(]{1,200}\.\w+(?::\d+|\(\d+)?«:\d+: |:\d+ - |,\d+): »
+    (?!(?i: |warn|note|info|hint|remark|[\w ]{0,20}warning|in |\[warn))(?<!\.py:\d: )(?<=\d: |\): | - )
+    > ./main.go:12:12: undefined: counter
+a diagnostic with no space: sure
+    ^/\S{1,200}«.php:\d+:»[A-Z]
+    > /app/Cart.php:29:Cannot cast mixed to string.
+a linter's row: sure
+    ^(?:\d+:\d+|Line \d+:\d+:) +«error |✖ »
+    > 1:9  error  'z' is not defined  no-undef
+an assertion: sure
+    (?i)«assertion|expectation|match (=)|test case» (?:.{0,200} )?failed
+    > Assertion with == failed
+a failed test: sure
+    ^«not ok |E   |___|● »(?:(?<!_)(?<!● )|_* \S.* _{3,}$|.* › |Test suite failed)
+    > not ok 3 - totals
+    > ____ test_totals ____
+    > ● cart › totals
+a failure behind a symbol: sure
+    (?i)^[✗✘×✖✕⨯❌].{0,99}\b«fail|error|unable to|cannot|could not»(?:ed|ure)?\b
+    > ⨯ Unable to acquire the lock
+an exception in a console's box: sure
+    ^In \S+«.php line »\d+:$
+    > In Kernel.php line 12:
+a linker or a package manager: sure
+    «undefined reference to|multiple definition of|ld: cannot find|ld: library not found|Undefined symbols for
+    |could not be resolved to|not present in the lock file|No matching distribution|No matching version
+    |version solving failed|No solution found|Unable to locate package|Could not find gem|no required module
+    |missing go.sum entry|cannot load such file|No module named|Module not found|Cannot find module
+    |Failed to compile|Failed to resolve|error while loading shared|CMake Error|An error occurred while»
+    > main.c:(.text+0x15): undefined reference to `total'
+    > Your requirements could not be resolved to an installable set of packages.
+a missing program: sure
+    (?i)«: not found|: command not found|is not recognized as|: bad interpreter|Missing script:»(?<!\d: not found)
+    (?:$|:| an| the| ")
+    > sh: 1: vite: not found
+a frame: frame
+    ^(?:⁃ )?«at »\S.*(?::\d+|:line \d+|\))(?: \{| ~?\[.*\])?$
+    > at total (/app/cart.js:3:9)
+a frame in Python: frame
+    ^«File "».*", line \d
+    > File "a.py", line 1, in f
+a frame in Ruby: frame
+    ^[^↳]*\S«:\d+:in »[`']
+    > from app.rb:4:in `<main>'
+a place in Rust's form: frame
+    ^«--> »\S+:\d
+    > --> src/main.rs:3:12
+prose: possible
+    (?:^|[\]:#!>|*-] +|[AP]M |\d )«Failed |Cannot |Can't |Could not |Couldn't |Unable to |Error |An error »
+    (?!handl|report|track|logg|log\b|code|pages?\b|rate|[=:(\d])
+    > Failed to fetch the prices
+    > Error starting the agent
+prose in lower case: possible
+    (?i)\b(?<![/=-])(?<!\b0 )«failed |failed:|failed.|cannot |unable to |could not |connection refused|permission denied
+    |no such file|does not exist|no space left|timed out|is not defined|is not installed|is not set»
+    > open config.yml: no such file or directory
+a symbol: possible
+    ^«✗|✘|×|✖|✕|⨯|❌|● »(?!\s*Console|.* v?\d+\.\d+)
+    > ⨯ images.domains
+a result: result
+    (?i)\b(?<!not )«page reload|hmr update|built|rebuilt|compiled|reloaded|restarted|finished|complete|done|passed
+    |succeeded|success|ready|Found 0 error|no issues|no errors|updated|listening|running on|running at»(?:s|d|fully)?\b
+    (?! server process)(?<!shutdown complete)(?!.*(?:reloading|restarting|rebuilding))
+    > 12:00:00 PM [vite] (client) page reload cart.ts
+    > Found 0 errors. Watching for file changes.
+a reload: reload
+    (?i)\b(?<!hot )(?<!live )(?<!auto.)«reloading|restarting|rebuilding|recompiling|change detected|changes detected
+    |detected change|rerun|re-running|build started|has changed»\b(?! with| is| enabled| disabled| when| on| the)
+    > WARNING:  StatReload detected changes in 'app.py'. Reloading...
+    > File change detected. Starting incremental compilation...
+"""
+
+HARMLESS = (  # before a fault's word, this makes it a mere mention
+    r"\b(?:INFO?|DEBUG|DBG|TRACE|WARN(?:ING)?|WRN|NOTICE|PASS(?:ED)?|LOG)\b|[✓✔√⚠]|^ok \d|^<[wi]>|^w: |\[404\]: "
+    r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|help|deprecated|pass)(?: [A-Z]+\d+)? *(?:[:\])]|- )"
+    r"|^(?:warn(?:ing)?|info) |^(?:> *)?\d+ *[|│┃]"
 )
-# Several times faster than FAULT, and true of every line that it matches, once in lower case.
-FAULT_HINT = r"err|exception|fa[itu]|panic|crit|sever|emerg|traceback|un[ch]a|crash|denied|in use|not? [fsm]"
-FAULT_LINE = (  # lines that are errors by how they begin
-    r"\S+\.\w+(?::\d+:\d+|\(\d+,\d+\))(?::| -) (?!(?i:warn|note|info|hint))"  # a diagnostic
-    r"|\S+:\d+:(?:in .*: | syntax error)|[A-Z]\w+(?:::\w+)+ \("  # Ruby's exceptions
-    rf"|{EXCEPTION}$|[✗✘×✖✕⨯] |● (?!Console)|not ok |E {{3}}|_{{3,}} \S.* _{{3,}}$"  # failed tests
-    r"|(?:npm|\d+:\d+) +error |error [A-Z]|[EF]\d{4} \d\d:|make\S*: \*\*\*|.*\[Errno \d"
-    r"|(?:.{0,40}(?:\d|\]|[AP]M) )?"  # and plain words, perhaps after a time or a tag
-    r"(?:(?:Error|(?:An )?error) (?!handl|report|track|logg)(?:\w+ing|in|at|on|when|while|occurred|response)\b"
-    r"|Failed [a-z]|Cannot |Could not |Unable to |(?:Build|Compilation) failed)"
-)
-HARMLESS = (  # before a fault word, this makes it a mere mention
-    r"\b(?:INFO?|DEBUG|TRACE|WARN(?:ING)?|WRN|NOTICE|PASS(?:ED)?)\b|[✓✔⚠]|^ok \d|^<[wi]>|\[404\]: "
-    r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|help|deprecated) *[:\]]|^\d+ *[|│]"
-)
-LEVEL_FIELD = r"(?i)(?:level(?:name|_name)?|severity|lvl)(?:\": ?\"?|=)(\w+)"
-ERROR_LEVEL = r"(?i)err|fatal|crit|panic|emerg|alert|severe|[56]0$|[4-6]00$"  # pino and Monolog use numbers
-METHOD = r"(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS)"
-STATUS_5XX = (
-    rf"\b(?:{METHOD} +\S+(?: HTTP/[\d.]+)?\"?(?: -| =>)? |Completed |status(?:_?[cC]ode)?(?:\": ?|=))5\d\d\b"
-    rf"(?! ?ms)|\[5\d\d\]: {METHOD}|\| 5\d\d \|.* {METHOD} "
-)
-NEW_RECORD = rf"\W*(?:(?:INFO|DEBUG|WARN(?:ING)?|ERROR)\b|{METHOD} +/|\d+[-:/]\d\d[-:/]\d\d|(?:\S+ )?warning:)"
-TRACE_FRAME = r"\s*(?:at \S.*(?::\d+|\))(?: \{| ~?\[.*\])?$|File \".*\", line \d|\S.*:\d+:in [`']|--> \S+:\d)"
-FRAME = TRACE_FRAME + r"|\s*(?:#\d+ |(?:# |❯ .*)?\S+:\d+(?::\d+)?(?::? ?\w*$|: in | \+0x))"
-DETAIL = (  # code excerpts, carets, boxes and diffs
-    r"\s*(?:(?:[>❯] *)?(?:\d+ *)?[|│╭╰╵─┌└·]|[~^][\s~^:-]*$|[-+]|(?i:expected|actual|received):)"
-    r"|[E>?](?: |$)|(?:_ ){3}|\w+ = "
+QUIET_HEADER = r"(?:warn|info|dbug|trce): \S+$"  # .NET gives the level on the line above the message
+NO_TRACE = r"(?i)warning:|deprecat|^\s*Trace\b|console\.|\b(?:info|debug|note)\b|↳"  # frames that follow tell no error
+WILL_RETRY = r"(?i)\b(?:retrying|will (?:be )?retr|retry in|trying again|reconnecting)"
+ACCESS_LINE = r"\b(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS) +\"?(?:/|http)"
+NEW_RECORD = rf"\W*(?:INFO|DEBUG|WARN(?:ING)?|LOG|(?:\S+ )?(?:warn|warning|info|debug)[:\]])|.{{0,80}}?{ACCESS_LINE}"
+PLACE = r"\s*(?:#\d+ |(?:# |❯ .*|\([\w .]+\) )?\S+:\d+(?::\d+)?(?::? ?\w*$|: in | \+0x|: \S+/\d))"  # frames, in a trace
+DETAIL = (  # code excerpts, carets, boxes, diffs, and the two sides of an assertion
+    r"\s*(?:(?:[>❯➜] *)?(?:\d+ *)?[|│┃▕╭╰╵─┌└·]|[~^][\s~^:-]*$|[-+]|\*{3}|\[stacktrace|\w+ = |[E>?](?: |$)|(?:_ ){3}"
+    r"|(?i:expected|actual|received|got|want|left|right|note|help|hint):"
+    r"|.{0,40}\b(?:STATEMENT|DETAIL|HINT|CONTEXT|LINE \d+):)"
 )
 LINK = (  # what ties one trace to the next
-    r"\s*(?:Caused by|During handling|The above exception|goroutine \d|\[signal |Emitted '"
-    r"|(?i:stack ?(?:back)?trace)|}$)"
+    r"\s*(?:Caused by|\[?cause\b|During handling|The above exception|(?i:goroutine) \d|Previous \w+ at |\[signal "
+    r"|Emitted '|Description:|Action:|(?i:stack ?(?:back)?trace)|[}\]]$)"
 )
-LEAD_IN = r"(?!http)\S*[/\\:]\S*(?:\.\w+|:\d+)$|\s*\d+\) |\s+\w+_test\.go:\d+: "  # where it is, said first
+NUMBERED_TEST = r"\s*\d+\) "
+LEAD_IN = (  # what is said before the message: where it is, which test, or the code
+    r"(?!http)(?:\w:\\.*|\S*[/\\:]\S*)(?:\.\w+|:\d+)$|\s*\d+\) |\s+\w+_test\.go:\d+: |\s*\d+ \|( |$)|In \S+ line \d+:$"
+)
 LIBRARY = (
     r"(?:site|dist)-packages|[/\\]lib[/\\](?:python3|ruby)|\\Lib\\|<frozen |node_modules|\bnode:|/gems/|<internal:"
-    r"|^\s*[\w-]+ \([\d.]+\) lib/|/go[\d.-]*/src/\w+/|/pkg/mod/|/rustc/|\.cargo/|/vendor/|\((?:<anonymous>|index \d+)\)"
+    r"|^\s*[\w-]+ \([\d.]+\) lib/|/go[\d./-]*(?:libexec)?/src/\w+/|/pkg/mod/|/rustc/|\.cargo/|[/\\]vendor[/\\]"
+    r"|\((?:<anonymous>|index \d+)\)|at (?:Microsoft|System)\.|\((?:elixir|stdlib|phoenix|plug|ecto|bandit)\w* [\d.]+\)"
     r"|at (?:[\w.]+/+)?(?:javax?|jdk|sun|jakarta|kotlin|org\.(?:springframework|apache|junit|eclipse|hibernate))\."
 )
+STAMP = r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{2} [ \d]\d )?\d\d?:\d\d:\d\d[\d.,:+Z-]*(?: [AP]M)?\]?(?: |$)"
+RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
+    r"(?:\d+\|)?[a-z][\w.-]* +\|(?: |$)|\[[a-z\d:@/_-]{1,30}\] (?=.)|[a-z@][\w@/-]*[:#][a-z][a-z:_-]*:(?: |$)"
+    r"|[a-z][\w-]*/[\w/-]+ [a-z][\w:-]*:(?: |$)"
+)
+ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
+WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
 FOLDED = "library frames"
-REACH = 5  # the parts of one error are never further apart than this many lines
+REACH = 8  # the parts of one error are never further apart than this many lines
 
 
-def message(text: str) -> str:
-    """The part of a line whose shape counts."""
-    prefix = re.match(RUNNER_PREFIX, text)
-    return text[prefix.end() if prefix else 0 :][: MAX_LINE_BYTES if "{" in text[:80] else 400]
+class Shape(NamedTuple):
+    name: str
+    grade: str
+    at_any_level: bool
+    pattern: str
+    words: tuple[str, ...]
+    samples: tuple[str, ...]
+
+    @property
+    def is_fault(self) -> bool:
+        return self.grade in ("sure", "sequel", "possible")
+
+
+PLAIN = Shape("plain", "fine", False, "", (), ())
+
+
+def read_shape(row: str) -> Shape:
+    heading, *lines = row.split("\n    ")
+    name, _, grade = heading.rpartition(": ")
+    before, listed, after = re.split("[«»]", "".join(line for line in lines if not line.startswith("> ")))
+    words = listed.split("|")
+    group = "|".join(re.escape(word).replace(r"\\d\+", r"\d+").replace(r"\\d", r"\d") for word in words)
+    bare = tuple(re.sub(r"\\d\+?|\d", "", word).lower() for word in words)
+    samples = tuple(line[2:] for line in lines if line.startswith("> "))
+    return Shape(name, grade.rstrip("!"), grade.endswith("!"), f"{before}(?P<word>{group}){after}", bare, samples)
+
+
+@lru_cache(None)
+def shapes_by_word() -> list[tuple[str, Shape]]:
+    shapes = map(read_shape, re.split(r"\n(?=\S)", SHAPE_TABLE.strip()))
+    return [(word, shape) for shape in shapes for word in shape.words]
+
+
+def candidates(data: bytes) -> list[Shape]:
+    """The shapes that any of these raw lines could have. Logs repeat themselves, so each kind of line is tried once."""
+    kinds = set(data.translate(None, b"0123456789").split(b"\n"))
+    return shapes_with_words_in(b"\n".join(kinds))
+
+
+@lru_cache(32)
+def shapes_with_words_in(data: bytes) -> list[Shape]:
+    text = plain(data).lower()
+    return list(dict.fromkeys([shape for word, shape in shapes_by_word() if word in text]))
+
+
+@lru_cache(256)  # a line is asked about by its block, and again as that is folded
+def shape_of(message: str) -> Shape:
+    text = message.strip()
+    text = text[: MAX_LINE_BYTES if text.startswith("{") else MAX_SHAPE_CHARS]
+    for shape in candidates(text.encode()):
+        found = re.search(shape.pattern, text)
+        if found and (shape.at_any_level or not shape.is_fault or not re.search(HARMLESS, text[: found.end("word")])):
+            return shape
+    return PLAIN
 
 
 def indent(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
-def states_fault(text: str) -> bool:
-    text = text.lstrip()
-    level = ("level" in text or "severity" in text or "lvl" in text) and re.search(LEVEL_FIELD, text)
-    if level and re.match(r"\{|\w+=", text):
-        return bool(re.match(ERROR_LEVEL, level[1]))
-    fault = re.match(FAULT_LINE, text) or (re.search(FAULT_HINT, text.lower()) and re.search(FAULT, text))
-    return bool(fault and not re.search(HARMLESS, text[: fault.end()]))
+class Prefixes:
+    """What runners put before each line: the well-known forms, and any other that repeats."""
+
+    def __init__(self) -> None:
+        self.recent: deque[tuple[str, str]] = deque(maxlen=REACH)
+        self.learnt: deque[str] = deque(maxlen=MAX_RUNNING)
+
+    def learn(self, text: str) -> None:
+        found = re.match(f"(?:{STAMP})?({ANY_PREFIX})", text)
+        prefix = found[1].rstrip() if found else ""
+        self.recent.append((prefix, text))
+        if prefix and prefix not in self.learnt:
+            texts = {text for earlier, text in self.recent if earlier == prefix}
+            self.learnt.extend([prefix] if len(texts) >= 3 and self.is_name(prefix) else [])
+
+    @staticmethod
+    @lru_cache(256)
+    def is_name(prefix: str) -> bool:
+        text = prefix + " x"
+        # A capital before a colon is a label or an exception's class.
+        return shape_of(text) is PLAIN and not re.search(f"{HARMLESS}|^(?:{DETAIL}|{LINK})|[A-Z].*: x", text)
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The program that a line is from, if it says, and its message."""
+        text = re.sub(f"^{STAMP}", "", text)
+        known = re.match(RUNNER, text)
+        learnt = (prefix for prefix in self.learnt if text.startswith(prefix + " ") or text == prefix)
+        prefix = known[0].rstrip() if known and self.is_name(known[0].rstrip()) else next(learnt, "")
+        if not prefix:
+            return "", text
+        return "" if prefix in WATCHERS else prefix, re.sub(f"^{STAMP}", "", text[len(prefix) + 1 :])
 
 
-def explains(text: str, earlier: list[str]) -> bool:
-    """A second fault begins an error of its own, unless it is the exception behind a log message."""
-    is_exception = re.match(rf"\s*(?:Traceback|{EXCEPTION})", text)
-    return bool(is_exception) and not any(re.match(rf"\s*{EXCEPTION}", line) for line in earlier)
-
-
-def error_end(texts: list[str], start: int) -> int:
-    """Where the error that begins at `start` ends: after its excerpt, its traces and their causes."""
-    end = start + 1
-    traced = False  # whether a frame has been seen
-    cause_margin = -1  # Python names the exception last, on the first line back at this indent
-    for index in range(start, min(start + MAX_ERROR_LINES, len(texts))):
-        text, previous = texts[index], texts[end - 1]
-        strays = sum(map(bool, texts[end:index]))  # unrecognised lines, which a later line may still tie in
-        is_far = index - end >= REACH - 1 or strays > (2 if "|" in text[:10] else 1)  # an excerpt ties in one more
-        if is_far or (index > start and re.match(NEW_RECORD, text)):
-            break
-        frame = bool(re.match(FRAME, text)) and not states_fault(text)
-        if index == start or re.match(DETAIL, text) or re.match(LINK, text):
-            pass
-        elif frame:
-            if strays and traced and ".go:" not in text:  # Go alone gives each frame two lines
-                break
-        elif not text:
-            continue
-        elif indent(text) <= cause_margin:
-            cause_margin = -1
-        elif not previous.endswith(":") and indent(text) < indent(texts[start]) + 2:
-            if not states_fault(text):
-                continue
-            if traced or strays or not explains(text, texts[start:end]):
-                break
-        end, traced = index + 1, traced or frame
-        if re.match(r"[\s╭─]*Traceback \(most|\s+File \"", text):
-            cause_margin = indent(text) - frame
-    return end
-
-
-def find_errors(lines: list[Line]) -> Iterator[tuple[int, int, bool]]:
-    """Yield the start and end of each block, and whether it is an error: warnings have traces too."""
-    texts = [message(text) for _, text in lines]
-    end = 0
-    for index, text in enumerate(texts):
-        if index < end or not text:
-            continue
-        if states_fault(text):
-            earlier = range(max(index - REACH, end), index)
-            start = max((i for i in earlier if re.match(LEAD_IN, texts[i])), default=index)
-            end = error_end(texts, index)
-            yield start, end, texts[end - 1] != "KeyboardInterrupt"  # how Python takes our own stop
-        elif re.match(TRACE_FRAME, text):  # a trace is an error, whatever its message looks like
-            is_python = text.lstrip().startswith("File")  # whose message comes last
-            start = index - 1 if index > end and texts[index - 1] and not is_python else index
-            end = error_end(texts, index)
-            has_message = states_fault(texts[end - 1]) if is_python else start < index
-            yield start, end, has_message and not re.search(HARMLESS + "|^Trace", texts[start]) and "↳" not in text
-        elif re.search(r"5\d\d\b", text) and re.search(STATUS_5XX, text):
-            end = index + 1
-            yield index, end, True
-
-
-def fold_frames(rows: list[Row]) -> list[Row]:
-    """Fold each run of library frames, with their source lines, to one remark."""
-    texts = [re.sub(r"^\s*\| ", "", message(row.text)) for row in rows]  # an exception group's margin
+def fold_frames(rows: list[Row], prefixes: Prefixes, keep: int = 0) -> list[Row]:
+    """Fold each run of library frames, with their source lines, to one remark. Line `keep` stays."""
+    # The bar is the margin of an exception group.
+    texts = [re.sub(r"^\s*\| ", "", prefixes.split(row.text)[1][:MAX_SHAPE_CHARS]) for row in rows]
     library = [False] * len(rows)
     margin = NEVER  # lines indented further than this belong to the library frame above them
     for index, text in enumerate(texts):
-        if re.match(FRAME, text) and not states_fault(text):
-            library[index] = bool(re.search(LIBRARY, text))
-            margin = indent(text) if library[index] else NEVER
-            if index and library[index] and re.match(r"\s+(?:\S+\.go|at \S+\.rs):\d", text):
+        if re.search(LIBRARY, text) and (re.match(PLACE, text) or shape_of(text).grade == "frame"):
+            library[index], margin = not shape_of(text).is_fault, indent(text)
+            if index and re.match(r"\s+(?:\S+\.go|at \S+\.rs):\d", text):
                 library[index - 1] = True  # Go and Rust name the function on the line before
-        elif indent(text) > margin:
+        elif indent(text) > margin and shape_of(text) is PLAIN and not re.match(PLACE, text):
             library[index] = True
         else:
             margin = NEVER
+    library = [is_library and not row.first <= keep <= row.last for is_library, row in zip(library, rows)]
     folded: list[Row] = []
     for index, row in enumerate(rows):
         if index and library[index] and library[index - 1]:
@@ -493,71 +691,212 @@ def fold_frames(rows: list[Row]) -> list[Row]:
     return folded
 
 
+class Entry(NamedTuple):
+    """A line, as read for errors."""
+
+    line: Line
+    message: str
+    shape: Shape
+
+
+class Block:
+    """The lines of one program that belong together: a fault or a trace, with what explains it."""
+
+    def __init__(self, above: list[Entry], first: Entry) -> None:
+        self.entries = [*self.lead_in(above, first), first]
+        self.strays: list[Entry] = []  # blank or unrecognised lines, which a later line may still tie in
+        self.faults = [first] if first.shape.is_fault else []
+        head = self.entries[0] if re.match(NUMBERED_TEST, self.entries[0].message) or not self.faults else first
+        self.margin = indent(head.message)  # what is indented further belongs to it
+        self.cause_margin = -1  # Python names the exception last, on the first line back at this indent
+        self.is_traced = False
+        # A trace is an error, whatever its message looks like.
+        self.is_bare_trace = not self.faults and head is not first and not re.search(NO_TRACE, head.message)
+        self.note_trace(first)
+
+    @staticmethod
+    def lead_in(above: list[Entry], first: Entry) -> list[Entry]:
+        if not first.shape.is_fault:
+            said = [index for index, entry in enumerate(above) if entry.message and len(above) - index <= 2]
+            is_logged = any(re.match(r"\s*console\.", entry.message) for entry in above)  # Jest says from where
+            return above[said[-1] :] if said and not is_logged and first.shape.name != "a frame in Python" else []
+        if first.shape.name == "a count of failures":
+            return list(takewhile(lambda entry: entry.shape is PLAIN, above[::-1]))[::-1]  # shapes that we do not know
+        if above and first.shape.name in ("an exception", "a Python trace") and re.search(r"\bWARN", above[-1].message):
+            return above[-1:]
+        leads = [bool(re.match(LEAD_IN, entry.message)) for entry in above]
+        start = max((index for index, lead in enumerate(leads) if lead and len(above) - index <= 5), default=len(above))
+        while 0 < start < len(above) and leads[start - 1]:
+            start -= 1
+        return above[start:]
+
+    def note_trace(self, entry: Entry) -> None:
+        is_frame = entry.shape.grade == "frame"
+        self.is_traced = self.is_traced or is_frame
+        if entry.shape.name in ("a Python trace", "a frame in Python"):
+            self.cause_margin = indent(entry.message) - (1 if is_frame else 0)
+        elif indent(entry.message) <= self.cause_margin and not re.match(DETAIL, entry.message):
+            self.cause_margin = -1
+
+    def belongs(self, entry: Entry, strays: int) -> bool:
+        text, shape, previous = entry.message, entry.shape, self.entries[-1].message
+        is_announced = previous.endswith("***") or (previous.endswith(":") and re.match(LINK, previous))
+        if not strays and (indent(text) <= self.cause_margin or is_announced):
+            return True
+        if re.match(LINK, text) or (re.match(DETAIL, text) and shape.name != "a level in capitals"):
+            return strays < REACH // 2 or "|" in text[:10]
+        if shape.grade == "sequel":
+            is_again = shape.name == "a child's exit" and any(fault.message == text for fault in self.faults)
+            return bool(self.faults or self.is_bare_trace) and not is_again
+        if shape.is_fault:  # a second one of a kind is another failure
+            is_inside = indent(text) > self.margin + 1 and shape is not next(iter(self.faults), entry).shape
+            return not strays and (is_inside or all(fault.shape is not shape for fault in self.faults))
+        if shape.grade == "frame" or re.match(PLACE, text):  # Go alone gives each frame two lines
+            return strays < 2 and (not strays or not self.is_traced or ".go:" in text)
+        return (strays < 2 and indent(text) > self.margin + 1) or (
+            not strays and previous.endswith((":", "aborted!", "═"))
+        )
+
+    def add(self, entry: Entry) -> bool:
+        """Returns whether the block goes on."""
+        text, shape = entry.message, entry.shape
+        is_record = shape.grade == "reload" or (shape.grade in ("fine", "result") and re.match(NEW_RECORD, text))
+        is_next_test = re.match(NUMBERED_TEST, text) and indent(text) <= self.margin
+        if (is_record and indent(text) <= self.margin + 1) or is_next_test or len(self.entries) >= MAX_ERROR_LINES:
+            return False
+        if text and self.belongs(entry, sum(bool(stray.message) for stray in self.strays)):
+            self.entries += [*self.strays, entry]
+            self.strays = []
+            self.faults += [entry] if shape.is_fault else []
+            self.note_trace(entry)
+            return True
+        if shape.is_fault or shape.grade == "frame" or len(self.strays) >= REACH:
+            return False
+        self.strays.append(entry)
+        return True
+
+    @property
+    def is_error(self) -> bool:
+        is_our_stop = self.entries[-1].message == "KeyboardInterrupt"
+        return bool(self.faults or self.is_bare_trace) and not is_our_stop
+
+
 class Error:
     """The latest occurrence of one error, cut down to what is worth reading."""
 
-    def __init__(self, lines: list[Line]) -> None:
+    def __init__(self, block: Block, source: str, prefixes: Prefixes) -> None:
+        lines, faults = [entry.line for entry in block.entries], block.faults or block.entries[:1]
         self.first, self.last = first, last = lines[0][0], lines[-1][0]
-        self.cause = next((n for n, text in reversed(lines) if states_fault(message(text))), first)
+        self.source = source
+        self.cause = faults[-1].line[0]  # a reply that shows this line has shown the error
+        exceptions = [fault for fault in faults if fault.shape.name.startswith("an exception")]
+        self.headline = (exceptions[-1] if exceptions else faults[0]).line
+        is_sure = block.is_traced or any(fault.shape.grade != "possible" for fault in faults)
+        self.is_sure = is_sure and not any(
+            re.search(WILL_RETRY, entry.message) for entry in (block.entries[0], *faults)
+        )
+        brief = ((n, text if n == self.headline[0] else shorten(text, MAX_DETAIL_BYTES)) for n, text in lines)
         self.rows = fit(
-            fold_frames(fold_repeats(lines)),
+            fold_frames(fold_repeats(brief), prefixes),
             MAX_ERROR_BYTES,
-            lambda row: (row.first != self.cause, min(row.first - first, last - row.last)),
+            lambda row: (row.first not in (self.cause, self.headline[0]), min(row.first - first, last - row.last)),
         )
         self.key = hash(re.sub(r"0x[\da-f]+|\d+", "0", "\n".join(text for _, text in lines)))
-        self.count = 1
+        self.count, self.first_seen = 1, first
+
+
+class Stream:
+    """The lines of one of the programs that share a log."""
+
+    def __init__(self) -> None:
+        self.above: deque[Entry] = deque(maxlen=REACH)  # the latest lines outside any block
+        self.block: Block | None = None
+        self.error: Error | None = None  # of that block, until it grows
+        self.last = 0
+
+    def close(self) -> None:
+        self.above.clear()
+        self.above.extend(self.block.strays if self.block else ())
+        self.block = self.error = None
 
 
 class ErrorBook:
-    """The distinct errors of one log. The latest ones stay after their lines have left it."""
+    """The distinct errors of one log, and its reloads. The latest errors stay after their lines have left it."""
 
     def __init__(self, log: Log) -> None:
-        self.log = log
+        self.log, self.prefixes = log, Prefixes()
+        self.streams: dict[str, Stream] = {}
+        self.source = ""  # a line with no prefix goes on from the line before it
         self.closed: dict[int, Error] = {}  # oldest first
-        self.open: Error | None = None  # the last one, while more of it may come
-        self.carried: list[Line] = []  # searched already, but the next lines may belong with them
-        self.searched = 0  # the number of the last line looked at
-        self.unsearched = 0  # how many lines went by too fast
+        self.searched = self.read_to = 0  # the last line looked at, and the last one looked at closely
+        self.unsearched = self.last_unsearched = 0  # how many lines went by too fast, and the last of them
 
     def update(self) -> None:
-        if self.searched == self.log.total:
+        log = self.log
+        after = log.within_reach(self.searched, log.total)
+        if after > self.searched:
+            self.unsearched, self.last_unsearched = self.unsearched + after - self.searched, after
+            self.searched = after
+            self.close()
+        self.searched = log.total
+        is_open = any(stream.block for stream in self.streams.values())
+        if after == log.total or not (is_open or candidates(b"\n".join(log.held(after, log.total)))):
             return
-        lost = self.log.dropped - len(self.log.spilled) - self.searched
-        if lost > 0:
-            self.unsearched += lost
-            self.close()
-        new = [line for line in self.log.lines(self.searched, spilled=True) if line[0] <= self.log.total]
-        lines, end = self.carried + new, 0
-        self.searched, self.open = self.log.total, None
-        for start, end, is_error in find_errors(lines):
-            self.close()
-            if is_error:
-                self.open = Error(lines[start:end])
-        if end and len(lines) - end < REACH and end - start < MAX_ERROR_LINES:
-            self.carried = lines[start:]
-        else:
-            self.close()
-            self.carried = lines[max(end, len(lines) - REACH) :]
+        # A few of the lines that were passed over may lead in to an error.
+        lines, self.read_to = log.lines(max(self.read_to, after - REACH), log.total), log.total
+        for _, text in lines:
+            self.prefixes.learn(text)
+        for line in lines:
+            self.read(line)
+        for source in [source for source, stream in self.streams.items() if stream.last < log.total - EXCERPT_LINES]:
+            self.file(source)
+            del self.streams[source]
 
-    def add_open_to(self, errors: dict[int, Error]) -> dict[int, Error]:
-        """Put the open error last, in place of its earlier occurrence."""
-        if self.open:
-            earlier = errors.pop(self.open.key, None)
-            self.open.count = 1 + (earlier.count if earlier else 0)
-            errors[self.open.key] = self.open
-        return errors
+    def read(self, line: Line) -> None:
+        prefix, message = self.prefixes.split(line[1])
+        self.source = prefix or self.source
+        stream = self.streams.get(self.source) or self.streams.setdefault(self.source, Stream())
+        is_quiet = not stream.block and stream.above and re.match(QUIET_HEADER, stream.above[-1].message)
+        entry = Entry(line, message[:MAX_LINE_BYTES], PLAIN if is_quiet and indent(message) else shape_of(message))
+        stream.last, stream.error = line[0], None
+        if stream.block and stream.block.add(entry):
+            return
+        self.file(self.source)
+        if entry.shape.is_fault or entry.shape.grade == "frame":
+            stream.block = Block(list(stream.above), entry)
+        else:
+            stream.above.append(entry)
+
+    def enter(self, source: str, errors: dict[int, Error]) -> None:
+        """Put a program's open error last in `errors`, in place of its earlier occurrence."""
+        stream = self.streams[source]
+        if stream.block and stream.block.is_error:
+            error = stream.error = stream.error or Error(stream.block, source, self.prefixes)
+            if earlier := errors.pop(error.key, None):
+                error.count, error.first_seen = earlier.count + 1, earlier.first_seen
+            errors[error.key] = error
+
+    def file(self, source: str) -> None:
+        """Take a program's open error as complete."""
+        if self.streams[source].block:
+            self.enter(source, self.closed)
+            self.streams[source].close()
+        while len(self.closed) > MAX_ERRORS and next(iter(self.closed.values())).last <= self.log.dropped:
+            oldest = islice(self.closed.values(), len(self.closed) - MAX_ERRORS)
+            del self.closed[min(islice(oldest, MAX_ERRORS), key=lambda error: error.is_sure).key]
 
     def close(self) -> None:
-        """Take the open error as complete."""
-        self.add_open_to(self.closed)
-        self.open, self.carried = None, []
-        while len(self.closed) > MAX_ERRORS and next(iter(self.closed.values())).last <= self.log.dropped:
-            del self.closed[next(iter(self.closed))]
+        for source in self.streams:
+            self.file(source)
+        self.streams, self.source, self.read_to = {}, "", self.searched
 
     def after(self, number: int) -> list[Error]:
-        """The errors whose latest occurrence ends after that line, oldest first."""
+        """The errors, sure or possible, whose latest occurrence ends after that line, oldest first."""
         self.update()
-        return [error for error in self.add_open_to(dict(self.closed)).values() if error.last > number]
+        errors = dict(self.closed)
+        for source in self.streams:
+            self.enter(source, errors)
+        return sorted((error for error in errors.values() if error.last > number), key=lambda error: error.first)
 
 
 # ======================================================================================
@@ -1587,10 +1926,10 @@ class Output:
     def __init__(self, max_lines: int, file: LogFile | None = None) -> None:
         self.log, self.file = Log(max_lines), file
         self.errors = ErrorBook(self.log)
-        self.printed_at = 0.0
+        self.printed_at = -NEVER
         self.chunks = 0
         self.waiters = 0  # calls that need to see every line
-        self.allowance = self.allowance_ends = 0.0  # how many more lines to search for errors, until when
+        self.allowance = self.topped_up_at = 0.0  # how many more lines to search for errors
 
     @property
     def floods(self) -> bool:
@@ -1599,20 +1938,25 @@ class Output:
 
     def add(self, chunk: bytes) -> int:
         """Take in the start of `chunk`, and return how much that was."""
-        self.printed_at, self.chunks = time.monotonic(), self.chunks + 1
-        if self.printed_at >= self.allowance_ends:
-            self.allowance, self.allowance_ends = MAX_SEARCH_RATE, self.printed_at + 1
-        searched, total = self.allowance > 0 or self.waiters > 0, self.log.total
-        if searched:
-            chunk = chunk[:16384]  # searching is slow, and other calls wait while we do it
-        self.log.add(chunk, spill=searched)
+        now, total = time.monotonic(), self.log.total
+        if now >= self.printed_at + QUIET:
+            self.allowance = MAX_BURST_LINES + MAX_SEARCH_RATE
+        elif now >= self.topped_up_at + 1:
+            self.allowance, self.topped_up_at = max(self.allowance, MAX_SEARCH_RATE), now
+        is_searched = (self.allowance > 0 or self.waiters > 0) and b"\n" in chunk
+        if is_searched:
+            chunk = chunk[:PIECE_BYTES]
+            if count_lines(chunk) > MAX_LINES:
+                chunk = chunk[: len(chunk) - len(chunk.split(b"\n", MAX_LINES)[-1])]
+        self.log.add(chunk, spill=is_searched)
         if self.file:
             self.file.write(chunk)
-        if self.allowance > 0 and self.errors.searched < self.log.dropped:
-            self.errors.update()  # the last chance for the lines that have just spilled
-        # Long lines cost more than one, and whatever they hold, we search for half of each second at most.
-        spent = (time.monotonic() - self.printed_at) * 2 * MAX_SEARCH_RATE
+        if self.allowance > 0:
+            self.errors.update()
+        # Past the burst, we search for half of each second at most, whatever the lines hold.
+        spent = (time.monotonic() - now) * 2 * MAX_SEARCH_RATE if self.allowance <= MAX_SEARCH_RATE else 0
         self.allowance -= max(self.log.total - total, len(chunk) / 1000, spent)
+        self.printed_at, self.chunks = time.monotonic(), self.chunks + 1
         return len(chunk)
 
     @contextmanager
@@ -1869,10 +2213,22 @@ class Registry:
 # ======================================================================================
 
 
-def matching(pattern: Pattern[str], texts: Iterable[str]) -> list[int]:
+def matching(pattern: Pattern[str], texts: list[str]) -> list[int]:
     """The indexes of the texts that a caller's pattern matches. Raises `Runaway` if that takes too long."""
-    with time_limit(PATTERN_TIMEOUT):
-        return [index for index, text in enumerate(texts) if pattern.search(text)]
+    with time_limit(PATTERN_TIMEOUT * max(len(texts) / MAX_LINES, 1)):
+        return [index for index, found in enumerate(map(pattern.search, texts)) if found]
+
+
+def needed_words(pattern: Pattern[str]) -> list[str]:
+    """Every match holds one of these, in lower case. One of them is empty where we cannot tell."""
+    if pattern.flags & re.VERBOSE or re.search(r"\\[xuUN\d]|\(\?#", pattern.pattern):
+        return [""]
+    text, count = re.sub(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]", ".", pattern.pattern), 1
+    text = re.sub(r"^\((?:\?:)?(?!\?)([^()]*)\)$", r"\1", text)
+    while count:
+        text, count = re.subn(r"\([^()]*\)", ".", text)
+    text = re.sub(r".(?:[*?]|\{[\d,]*\})", ".", text)
+    return [max(re.findall(r"[a-z0-9]*", choice.lower()), key=len) for choice in text.split("|")]
 
 
 class Baseline(NamedTuple):
@@ -1883,7 +2239,7 @@ class Baseline(NamedTuple):
     causes: frozenset[int] = frozenset()  # the errors whose causes are on these lines
 
     def new_errors(self, output: Output) -> list[Error]:
-        return [error for error in output.errors.after(self.after) if error.cause not in self.causes]
+        return [error for error in output.errors.after(self.after) if error.is_sure and error.cause not in self.causes]
 
 
 class Watch:
@@ -1987,7 +2343,7 @@ class Matches(Condition):
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self.pattern: Pattern[str] = facts.asked[self.name]
-        self.after = facts.baseline.after
+        self.after, self.words = facts.baseline.after, needed_words(self.pattern)
         self.chunks = -1  # how much output there had been at the last look
         self.line: Line | None = None
         self.matched_at = self.stirred_at = NEVER  # when a match, and any output, first came during the call
@@ -1999,12 +2355,16 @@ class Matches(Condition):
 
     def search(self) -> None:
         now = time.monotonic() if self.chunks >= 0 or self.facts.is_start else NEVER
-        lines = self.output.log.lines(self.after, spilled=True)
+        log = self.output.log
+        # Looking for words first is ten times as fast, in text that no redraw or odd capital can change.
+        text = plain(b"\n".join(log.held(self.after - ROWS, log.total + 1))).lower().replace("\r\n", "\n")
+        is_simple = text.isascii() and not any(move in text for move in "\r\b\x1b")
+        lines = [] if is_simple and not any(word in text for word in self.words) else log.lines(self.after)
         self.after, self.chunks = max(self.output.log.total, self.after), self.output.chunks
         self.stirred_at = min(self.stirred_at, now)
-        found = matching(self.pattern, (text for _, text in lines))
-        # The newest, unless that is a library's frame, which the reply would fold away.
-        for index in ([index for index in found if not re.search(LIBRARY, lines[index][1])] or found)[-1:]:
+        found = matching(self.pattern, [text for _, text in lines])
+        # The newest, unless that is only a library's frame.
+        for index in ([index for index in found[-ROWS:] if not re.search(LIBRARY, lines[index][1])] or found)[-1:]:
             self.line, self.matched_at = lines[index], now
             self.after = max(self.after, self.line[0])
             self.daemon.match = (self.pattern, self.line)
@@ -2022,7 +2382,7 @@ class Matches(Condition):
             self.stirred_at + NEWER_MATCH_TIME if stirred else self.facts.watch.began + QUIET
         ):
             return Outcome.HOLDING
-        errors = self.output.errors.after(self.line[0] - 1)
+        errors = [error for error in self.output.errors.after(self.line[0] - 1) if error.is_sure]
         is_overtaken = errors and errors[0].first > self.line[0] and self.facts.baseline.new_errors(self.output)
         return Outcome.ERRORS if is_overtaken else Outcome.MET
 
@@ -2175,7 +2535,8 @@ class Reader:
                 causes = frozenset(
                     error.cause
                     for error in output.errors.after(0)
-                    if error.cause in causes or any(row.first <= error.cause <= row.last for row in seen)
+                    if error.cause in causes
+                    or any(row.repeats and row.first <= error.cause <= row.last for row in seen)
                 )
             if seen and not told.filtered:
                 mark = max(mark, min(seen[-1].last, output.log.total))
@@ -2298,13 +2659,31 @@ def as_env(value: object) -> dict[str, str]:
     return {as_text(key): as_text(text) for key, text in entries.items() if text is not None}
 
 
+def without_leading_wildcards(pattern: str) -> str:
+    """The same search, in linear time: `.*a|.+b` would be tried from every column to the line's end."""
+    if re.search(r"\)\{|\\\d|\(\?P=", pattern):  # what a group matched is used again
+        return pattern
+    tokens = re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\(\?[a-z]+\)|\((?:\?.)?|\.[*+]\??(?!\+)|.", pattern)
+    leads, groups = True, [True]  # whether nothing comes before this token, and before each open group
+    for index, token in enumerate(tokens):
+        if leads and token[:2] in (".*", ".+"):
+            tokens[index] = "(?:)" if token[1] == "*" else "."
+        if token[0] == "(" and token[-1] != ")":
+            groups.append(leads and token in ("(", "(?:"))
+        elif token == ")":
+            groups = groups[:-1] or [False]
+        if not re.fullmatch(r"\(\?[a-z]+\)", token):  # flags take no room
+            leads = groups[-1] if token == "|" or token[0] == "(" else False
+    return "".join(tokens)
+
+
 def as_pattern(value: object) -> Pattern[str]:
     text = as_text(value)
     if len(text) > MAX_PATTERN_CHARS:
         raise ValueError(f"a regular expression of at most {MAX_PATTERN_CHARS} characters")
     try:
-        # The anchor changes no result, but spares a leading `.*` from being tried at every column.
-        return re.compile("^" + text if text.startswith(".*") else text, re.IGNORECASE)
+        re.compile(text)  # so that a fault is reported at its place in what was given
+        return re.compile(without_leading_wildcards(text), re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"a regular expression ({one_line(error)})") from None
 
@@ -2420,6 +2799,7 @@ def list_entry(daemon: Daemon, survey: Survey, reader: Reader) -> str:
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
 
 
+NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
 RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
 INPUT_PROBLEMS = {
     Input.BEHIND: "it has not read the earlier input yet",
@@ -2451,6 +2831,10 @@ class Reply:
         self.told.append(told)
         return self.say(*map(str, told.rows))
 
+    def extend(self, other: Reply) -> Reply:
+        self.told += other.told
+        return self.say(*other.lines)
+
 
 def footer(daemon: Daemon, since: int) -> str:
     log, line = daemon.output.log, f"[{daemon.name} {state_of(daemon)}; since={since}]"
@@ -2463,27 +2847,37 @@ def dropped_remark(log: Log, after: int) -> list[Row]:
     return [Row(after + 1, log.dropped, "dropped from the buffer", 0)] if after < log.dropped else []
 
 
+def unsearched_remark(daemon: Daemon, after: int) -> str:
+    book = daemon.output.errors
+    book.update()
+    remark = f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]"
+    return remark if book.last_unsearched > after else ""
+
+
 def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None = None) -> Told:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
-    log = daemon.output.log
-    errors = [error for error in daemon.output.errors.after(after) if error.first <= daemon.last]
+    log, book, matched = daemon.output.log, daemon.output.errors, match[0] if match else 0
+    errors = [error for error in book.after(after) if error.first <= daemon.last and error.is_sure]
     error_rows = {row.first: row for error in errors for row in error.rows if row.last > after}
-    rescued = sorted(row for row in error_rows.values() if row.first <= log.dropped)
-    lines = log.lines(rescued[-1].last if rescued else after)
-    rows = rescued + fold_frames(fold_repeats(line for line in lines if line[0] <= daemon.last))
-    if match and not any(row.first <= match[0] <= row.last for row in rows):  # dropped, or overwritten
-        rows = sorted([*rows, Row(match[0], *match)])
+    start = log.within_reach(max(after, log.dropped), daemon.last)
+    rescued = sorted(row for row in error_rows.values() if row.first <= start)
+    lines = log.lines(max(start, rescued[-1].last if rescued else 0), daemon.last)
+    rows = rescued + fold_frames(fold_repeats(lines), book.prefixes, matched)
+    if match and not any(row.repeats and row.first <= matched <= row.last for row in rows):  # dropped, or overwritten
+        rows = sorted([*rows, Row(matched, *match)])
     ranks = dict.fromkeys(error_rows, 2)
-    ranks.update((error.cause, 1) for error in errors)
+    ranks.update((number, 1) for error in errors for number in (error.cause, error.headline[0]))
     ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
-    ranks.update({match[0]: 0} if match else {})
+    ranks.update((row.first, -1) for row in rows if row.first <= matched <= row.last)
     remark = dropped_remark(log, after)
+    remark += [Row(max(after, log.dropped) + 1, start, LEFT_OUT, 0)] if start > max(after, log.dropped) else []
     rows = fit(rows, room - size(remark), lambda row: (ranks.get(row.first, 3), -row.first), most)
     return Told(daemon, remark + rows, ending=not daemon.running)
 
 
 def with_output(reply: Reply, daemon: Daemon, after: int, most: int, match: Line | None = None) -> Reply:
     end = footer(daemon, daemon.output.log.total)
+    reply.say(unsearched_remark(daemon, after))
     return reply.show(excerpt(daemon, after, reply.room - size([end]), most, match)).say(end)
 
 
@@ -2496,12 +2890,25 @@ class Query(NamedTuple):
     context: int = 0
 
 
+def enough_rows(log: Log, query: Query) -> tuple[list[Row], bool]:
+    """More rows than a page can show, at the end that it shows, or all. Also whether they reach the log's end."""
+    after = max(query.since or 0, log.dropped)
+    span = log.max_lines if query.grep else min(query.tail, EXCERPT_LINES) + 1
+    while True:
+        start = max(after, log.total - span) if query.since is None else after
+        rows = fold_repeats(log.lines(start, start + span + 1))
+        if span >= log.total - after or len(rows) > query.tail or size(rows[1:-1]) > MAX_REPLY_BYTES:
+            return rows, start + span >= log.total
+        span *= 4
+
+
 def lines_view(reply: Reply, daemon: Daemon, query: Query) -> Reply:
     log, (tail, since, grep, context) = daemon.output.log, query
-    rows = everything = fold_repeats(log.lines(since or 0))
+    everything, reaches_end = enough_rows(log, query)
+    rows = everything
     if grep:
         rows, end = [], 0
-        for index in matching(grep, (row.text for row in everything)):
+        for index in matching(grep, [row.text for row in everything]):
             start, end = max(end, index - context), index + context + 1
             rows += everything[start:end]
     remark = dropped_remark(log, since or 0) if since is not None or len(rows) < tail else []
@@ -2514,6 +2921,7 @@ def lines_view(reply: Reply, daemon: Daemon, query: Query) -> Reply:
     else:
         page = fit(rows, room, lambda row: row.first, tail)
         resume = log.total if page[-1].repeats else page[-2].last
+        page[-1] = page[-1] if reaches_end else page[-1]._replace(last=log.total)
     told = Told(daemon, remark + page, filtered=bool(grep), ending=not daemon.running and page[-1] is everything[-1])
     return reply.show(told).say(footer(daemon, resume))
 
@@ -2523,33 +2931,66 @@ def chosen_errors(book: ErrorBook, query: Query) -> list[Error]:
     if not query.grep:
         return errors
     texts = [(error, row.text) for error in errors for row in error.rows if row.repeats]
-    return list(dict.fromkeys(texts[index][0] for index in matching(query.grep, (text for _, text in texts))))
+    return list(dict.fromkeys(texts[index][0] for index in matching(query.grep, [text for _, text in texts])))
 
 
 def error_heading(error: Error, daemon: Daemon, place: Place) -> str:
     age = "already shown" if error.cause in place.causes else "new"
     age = "from before the last restart" if error.last <= daemon.after else age
     times = f", {error.count} times, the latest" if error.count > 1 else ""
-    return f"Error ({age}){times} at line {error.cause}:"
+    return f"{'Error' if error.is_sure else 'Possible error'} ({age}){times} at line {error.headline[0]}:"
+
+
+def in_context(error: Error, log: Log, context: int) -> list[Row]:
+    reach = min(context, EXCERPT_LINES)
+    if not reach:
+        return error.rows
+    before = fold_repeats(log.lines(max(error.first - 1 - reach, log.dropped), error.first - 1))
+    behind = fold_repeats(log.lines(max(error.last, log.dropped), error.last + reach))
+    rows = [*before, *error.rows, *behind]
+    return fit(rows, MAX_ERROR_BYTES, lambda row: max(error.first - row.last, row.first - error.last))
+
+
+def page_of_errors(
+    errors: list[Error], daemon: Daemon, query: Query, place: Place, room: int
+) -> dict[Error, list[Row]]:
+    """The rows to show of each error that fits: the newest sure ones, or with `since` the oldest."""
+    wanted = sorted(errors, key=lambda error: (not error.is_sure, -error.first)) if query.since is None else errors
+    page: dict[Error, list[Row]] = {}
+    for error in wanted[: query.tail]:
+        rows = in_context(error, daemon.output.log, query.context)
+        room -= size([error_heading(error, daemon, place), *rows])
+        if room < 0 and page:  # one alone is no more than the room of a reply
+            break
+        page[error] = rows
+    return page
 
 
 def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Place) -> Reply:
-    book, total = daemon.output.errors, daemon.output.log.total
-    errors = chosen_errors(book, query)
-    remark = f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]" if book.unsearched else ""
-    if not errors:
-        head = "No errors found. This is a heuristic: the plain log is the whole truth."
-        return reply.say(head, remark, footer(daemon, total))
-    room = reply.say("Daemon logs:").room - size([remark, footer(daemon, total)]) - ONE_REMARK_BYTES
-    candidates = (errors[::-1] if query.since is None else errors)[: query.tail]
-    sizes = accumulate(size([error_heading(error, daemon, place), *error.rows]) for error in candidates)
-    shown = sorted((error for error, used in zip(candidates, sizes) if used <= room), key=errors.index)
-    for error in shown:
-        reply.say(error_heading(error, daemon, place)).show(Told(daemon, error.rows, filtered=True))
+    log, errors, since = daemon.output.log, chosen_errors(daemon.output.errors, query), query.since or 0
+    end = Reply(unsearched_remark(daemon, since))
+    if daemon.failed and not query.grep:  # then there is an error, even if no shape has matched
+        after = max(daemon.after, since, *(error.last for error in errors[-1:]), daemon.last - FEW_LINES)
+        last_words = excerpt(daemon, after, MAX_NOTICE_BYTES // 4, FEW_LINES)
+        end.say(f"Error: it ended ({ending(daemon)}){'. Its last lines:' if last_words.rows else '.'}")
+        end.show(last_words._replace(filtered=True))
+    elif not errors:
+        return reply.say(NO_ERRORS, *end.lines, footer(daemon, log.total))
+    room = reply.say("Daemon logs:").room - size([*end.lines, footer(daemon, log.total)]) - ONE_REMARK_BYTES
+    shown = page_of_errors(errors, daemon, query, place, room)
+    is_full = len(shown) < min(len(errors), query.tail) and query.since is None
+    if is_full:  # the first error is often the cause of the rest, so make room to name those left out
+        shown = page_of_errors(errors, daemon, query, place, room - HEADLINES_BYTES)
+    for error in filter(shown.__contains__, errors):
+        reply.say(error_heading(error, daemon, place)).show(Told(daemon, shown[error], filtered=True))
     rest = [error for error in errors if error not in shown]
     if rest:
         reply.say(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
-    return reply.say(remark, footer(daemon, shown[-1].last if rest and query.since is not None else total))
+    if is_full:
+        headlines = {text: Row(n, n, shorten(text, 300)) for n, text in reversed([error.headline for error in rest])}
+        reply.say(*map(str, fit(sorted(headlines.values()), HEADLINES_BYTES, lambda row: row.first)))
+    resume = max(error.last for error in shown) if rest and query.since is not None else log.total
+    return reply.extend(end).say(footer(daemon, resume))
 
 
 def untold_endings(registry: Registry, reader: Reader) -> list[Daemon]:
@@ -2630,9 +3071,10 @@ def match_remark(result: Result) -> str:
         doubt = ", which was printed before the call and may be an earlier edit's" if result.match_is_old else ""
         return f"wait_for matched line {result.match[0]}{doubt}."
     if pattern and result.outcome not in (Outcome.ERRORS, Outcome.RUNAWAY):
-        earlier = [line for line in daemon.output.log.lines(daemon.after) if line[0] <= result.baseline.after]
+        log, last = daemon.output.log, result.baseline.after
+        earlier = log.lines(log.within_reach(daemon.after, last), last)
         with suppress(Runaway):
-            for index in matching(pattern, (text for _, text in earlier))[-1:]:
+            for index in matching(pattern, [text for _, text in earlier])[-1:]:
                 return f"Line {earlier[index][0]} matched earlier, but only later lines count."
     return ""
 
@@ -2641,7 +3083,7 @@ def errors_remark(result: Result) -> str:
     errors = result.baseline.new_errors(result.daemon.output)
     if not errors or result.outcome is Outcome.ERRORS or result.daemon.code:
         return ""  # the verdict has said so
-    return f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].cause}."
+    return f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline[0]}."
 
 
 def contested_ports(result: Result) -> set[int]:

@@ -419,6 +419,9 @@ class CleaningTest(unittest.TestCase):
     def test_endless_redraws_leave_the_last(self):
         self.assertEqual(cleaned(*(f"\rstep {n:6}" for n in range(20000))), [(1, "step  19999")])
 
+    def test_a_line_of_endless_cursor_moves_is_cut(self):
+        self.assertEqual(cleaned("go " + "x\b" * 2000 + "done\n"), [(1, "go x [... cut ...]done")])
+
     def test_any_stream_split_anywhere_gives_the_same_lines(self):
         for seed in range(300):
             rng = random.Random(seed)
@@ -462,6 +465,14 @@ class LogsTest(ServerTest):
         self.assertOk(self.call("logs", since=3), "Daemon logs:\n  [lines 4-15: dropped from the buffer]\n  16: 16")
         self.assertNotIn("dropped", self.call("logs", tail=5))
 
+    def test_a_short_read_of_a_long_log_cleans_only_what_it_needs(self):
+        log, held = product.Log(300000), []
+        log.add(b"".join(b"line %d\n" % n for n in range(300000)))
+        log.held = lambda *span, whole=log.held: held.append(whole(*span)) or held[-1]
+        for query in (product.Query(tail=5), product.Query(tail=5, since=1000)):
+            self.assertGreater(len(product.enough_rows(log, query)[0]), 5)
+        self.assertLess(sum(map(len, held)), 200)
+
     def test_paging_yields_each_line_exactly_once(self):
         for seed in range(4):
             rng = random.Random(seed)
@@ -488,13 +499,18 @@ class LogsTest(ServerTest):
 # ======================================================================================
 
 
-def errors_in(*chunks):
+def book_of(*chunks):
     log = product.Log(1024)
     book = product.ErrorBook(log)
     for chunk in chunks:
         log.add(chunk.encode())
         book.update()
-    return [(error.count, [row.text if row.repeats else "..." for row in error.rows]) for error in book.after(0)]
+    return book
+
+
+def errors_in(*chunks):
+    errors = book_of(*chunks).after(0)
+    return [(error.count, [row.text if row.repeats else "..." for row in error.rows]) for error in errors]
 
 
 class ErrorShapeTest(unittest.TestCase):
@@ -532,6 +548,14 @@ class ErrorShapeTest(unittest.TestCase):
         "sh: 1: vite: not found",
         "Address already in use",
         "[2026-01-01 12:00:00,000: ERROR/MainProcess] Task raised",
+        "FAILURE: Build failed with an exception.\n\n* What went wrong:\nNo SDK\n> Set sdk.dir\n\nBUILD FAILED in 1s",
+        "  1) test sum (CartTest)\n     test/cart_test.exs:6\n     Assertion with == failed\n     left:  1",
+        "WARN job gave up\n/gems/a/a.rb:1:in `f'\n/app/job.rb:5:in `perform'",
+        'WARNING:shop:no stock\nTraceback (most recent call last):\n  File "a.py", line 1, in f\nshop.Gone: a',
+        "** (RuntimeError) no pears\n    (shop 0.1.0) lib/cart.ex:9: Cart.add/2",
+        "WARNING: DATA RACE\nRead at 0x1 by goroutine 9:\n  main.f()\n      /app/m.go:2 +0x2c",
+        "TypeError: no cart\n    at f (/app/a.js:1:1)\n\nNode.js v22.1.0\n[nodemon] app crashed - waiting",
+        "npm error Missing script: dev\nnpm error\nnpm error To see a list of scripts, run:",
     )
 
     def test_each_shape_is_found_whole_however_it_arrives(self):
@@ -540,6 +564,20 @@ class ErrorShapeTest(unittest.TestCase):
                 text = f"{self.HEALTHY}{block}\n{self.HEALTHY}"
                 self.assertEqual(errors_in(text), [(1, block.split("\n"))])
                 self.assertEqual(errors_in(*(text * 3).splitlines(True)), [(3, block.split("\n"))])
+
+    def shapes(self):
+        return list(dict.fromkeys(shape for _, shape in product.shapes_by_word()))
+
+    def test_each_sample_has_its_shape_and_each_row_is_needed(self):
+        def first_match(sample, shapes):
+            return next((shape for shape in shapes if re.search(shape.pattern, sample)), product.PLAIN)
+
+        for shape in self.shapes():
+            with self.subTest(shape.name):
+                self.assertEqual({product.shape_of(sample).name for sample in shape.samples}, {shape.name})
+                others = [other for other in self.shapes() if other is not shape]
+                without = [first_match(sample, others) for sample in shape.samples]
+                self.assertTrue(any(other[1:3] != shape[1:3] for other in without), "other rows do its work")
 
     def test_mentions_are_not_errors(self):
         for text in (
@@ -563,9 +601,53 @@ class ErrorShapeTest(unittest.TestCase):
             "(node:1) DeprecationWarning: old\n    at f (/app/a.js:1:1)\n    at g (/app/a.js:2:1)",
             "  console.log\n    hi\n\n      at Object.log (a.test.js:1:35)",
             'Traceback (most recent call last):\n  File "a.py", line 1, in f\nKeyboardInterrupt',
+            "warn: Web.Https[3]\n      Failed to determine the port.",
+            "●  Shop 4.2.2 (with Vite 7.3.0)",
+            "  Cart Load (1.7ms)  SELECT 1\n  ↳ app/models/cart.rb:82:in `add'",
+            'LOG:  background worker "launcher" (PID 54) exited with exit code 1',
+            "web exited with code 0",
+            "a.cpp:64:49:   required from here",
         ):
             with self.subTest(text):
                 self.assertEqual(errors_in(*(text + "\n").splitlines(True)), [])
+
+    def test_prose_a_lone_symbol_and_a_retry_are_only_possible(self):
+        for text in (
+            "Failed to open a browser",
+            "Could not resolve addon a",
+            "  ⨯ images",
+            "ERROR db is down, retrying",
+        ):
+            with self.subTest(text):
+                self.assertEqual([error.is_sure for error in book_of(text + "\n").after(0)], [False])
+
+    def test_a_trace_survives_any_runner_with_programs_interleaved(self):
+        node = (
+            "TypeError: no cart\n    at f (/p/node_modules/a.js:1:1)\n    at g (node:net:1:1)\n    at h (/p/h.js:1:1)"
+        )
+        forms = (
+            "{}:dev: ",
+            "packages/{} dev: ",
+            "{}-1  | ",
+            "[{}] ",
+            "12:00:00 {}.1 | ",
+            "{} >> ",
+            "host {}[12]: ",
+            "[{}-Dev] ",
+        )
+        for form, trace in itertools.product(forms, (node, TRACEBACK)):
+            with self.subTest(form=form, trace=trace[:9]):
+                api, web = form.format("api"), form.format("web")
+                lines = ["a", "b", "c", *trace.splitlines(), "up"]
+                text = "".join(f"{api}{line}\n{web}page {n}\n" for n, line in enumerate(lines))
+                ((_, alone),) = errors_in(trace + "\n")
+                expected = [(1, [line if line == "..." else api + line for line in alone])]
+                self.assertEqual(errors_in(text), expected)
+                self.assertEqual(errors_in(*text.splitlines(True)), expected)
+
+    def test_a_trace_survives_a_timestamp_on_each_line(self):
+        text = "".join(f"2026-01-01T12:00:0{n}.5Z {line}" for n, line in enumerate(TRACEBACK.splitlines(True)))
+        self.assertEqual([(error.first, error.last) for error in book_of(text).after(0)], [(1, 8)])
 
     def test_library_frames_are_folded(self):
         for head, library, own in (
@@ -635,6 +717,38 @@ class ErrorsViewTest(ServerTest):
     def test_a_flood_is_said_to_be_unsearched_but_its_end_is_searched(self):
         self.start(py("sys.stdout.write('ok\\n' * 2000000 + 'ERROR at last\\n')"), until_exit=True)
         self.assertOk(self.call("logs", errors=True), "Daemon logs:", "2000001: ERROR at last", "went unsearched")
+
+    def test_an_error_is_found_anywhere_in_a_burst_of_100000_lines(self):
+        for before, after in ((9000, 2000), (0, 99999), (95000, 4999)):
+            reply = self.run_to_end("ok\n" * before + "ERROR in the middle\n" + "ok\n" * after)
+            self.assertOk(reply, "Daemon finished", "It logged 1 new error", f"  {before + 1}: ERROR in the middle")
+            self.assertNotIn("unsearched", reply)
+
+    def test_beyond_that_the_verdict_owns_up(self):
+        self.assertOk(self.run_to_end("ok\n" * 2000000), "Daemon finished", "went unsearched")
+
+    def test_context_surrounds_each_error(self):
+        self.run_to_end("a\nb\nERROR here\nc\nd\n")
+        self.assertEqual(self.call("logs", errors=True, context=1).texts, ["b", "ERROR here", "c"])
+
+    def test_a_full_view_still_names_the_first_errors(self):
+        self.run_to_end("".join(f"ERROR {chr(65 + n)} broke\n" + f"    {'x' * 500}\n" for n in range(26)))
+        self.assertOk(self.call("logs", errors=True), "Daemon logs:", "ERROR Z broke", "left out", "  1: ERROR A broke")
+
+    def test_a_failed_run_has_an_error_even_if_no_shape_matched(self):
+        self.start(printing("no licence, goodbye\n", "sys.exit(3)"))
+        self.assertOk(self.call("logs", errors=True), "Daemon logs:\nError", "exit code 3", "1: no licence, goodbye")
+
+    def test_a_possible_error_is_shown_as_such_and_raises_no_alarm(self):
+        puppet = self.puppet()
+        self.say(puppet, "Failed to open a browser\n")
+        self.assertNotRegex(self.call("list"), "error|Notice")
+        self.assertFails(self.call("wait", wait_for="ready", timeout=2.5), "wait for daemon d failed: timed out")
+        self.assertOk(self.call("logs", errors=True), "Daemon logs:\nPossible error", "1: Failed to open")
+
+    def test_a_match_inside_library_frames_is_shown(self):
+        reply = self.start(printing(TRACEBACK, ""), wait_for="return view")
+        self.assertRegex(reply, r"(?s)matched line 3\..*\n  3:     return view")
 
     def test_excerpts_keep_errors_before_other_lines(self):
         for count in (50, 3000):
@@ -1001,6 +1115,24 @@ class WaitTest(ServerTest):
         self.assertFails(self.call("wait", wait_for="(a+)+$"), "gave up on the pattern")
         self.assertFails(self.call("logs", grep=".*.*.*x"), "gave up on the pattern")
         self.assertEqual(len(self.call("logs", grep=".*!").lines), 1)
+
+    def test_leading_wildcards_cost_nothing(self):
+        puppet = self.puppet()
+        puppet.run("for n in range(1000): print(n, 'a' * 3000)\nprint('an error')")
+        for pattern in (".*ready.*|.*error.*", ".+error", "(?i)(.*?ready|.*error)"):
+            self.assertOk(self.call("wait", wait_for=pattern, since=0, timeout=PATIENCE), "wait_for matched line 1001")
+
+    def test_dropping_them_and_looking_for_words_first_change_no_result(self):
+        pieces = [*"ab?|()*^$", ".*", ".+", ".*?", "ab", "(?:", "(?=", "(?!", "[.*|(]", r"\.", "{2}"]
+        texts = ["".join(letters) for size in range(5) for letters in itertools.product("ab.", repeat=size)]
+        for seed in range(9000):
+            rng = random.Random(seed)
+            given = "".join(rng.choices(pieces, k=rng.randrange(1, 8)))
+            with suppress(re.error):
+                expected = list(filter(re.compile(given).search, texts))
+                self.assertEqual(list(filter(product.as_pattern(given).search, texts)), expected, given)
+                words = product.needed_words(product.as_pattern(given))
+                self.assertEqual([text for text in expected if not any(word in text for word in words)], [], given)
 
     def test_progress_carries_the_latest_line(self):
         self.say(self.puppet(), "compiling\n")

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -61,7 +62,9 @@ def mib(pid, field, file="status"):
 
 
 def writer(unit, megabytes):
-    return py(f"block = ({unit}) * 640\nfor _ in range({megabytes} * 10**6 // len(block)): os.write(1, block)")
+    return py(
+        f"block = ({unit}) * 640\nfor _ in range({megabytes}_000_000 // len(block)): os.write(1, block)\nprint('ready')"
+    )
 
 
 def launch():
@@ -76,23 +79,47 @@ def launch():
     compare("launch to first answer", ours, bare, 3.5, 21)
 
 
-def capture(unit, megabytes, growth):
+def capture(unit, megabytes, growth, **conditions):
     """Seconds to take in a flood. Adds to `growth` how far memory rose above rest meanwhile."""
     with ready_server() as server:
         server.sync()
         pid = server.process.pid
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # forget the peak that compiling left
         rest = mib(pid, "VmRSS")
-        seconds = timed(lambda: start(server, writer(unit, megabytes), until_exit=True, timeout=300))
+        seconds = timed(lambda: start(server, writer(unit, megabytes), until_exit=True, timeout=300, **conditions))
         growth.append(mib(pid, "VmHWM") - rest)
         return seconds
 
 
-def floods():
-    def cat(unit):
-        with subprocess.Popen(writer(unit, 500), stdout=subprocess.PIPE) as source:
-            subprocess.run(["cat"], stdin=source.stdout, stdout=subprocess.DEVNULL)
+def cat(unit):
+    with subprocess.Popen(writer(unit, 500), stdout=subprocess.PIPE) as source:
+        subprocess.run(["cat"], stdin=source.stdout, stdout=subprocess.DEVNULL)
 
+
+def searched_floods():
+    for name, (unit, _) in list(FLOODS.items())[:2]:
+        ours = partial(capture, unit, 500, [], wait_for=r"ready|found \d+ errors?")
+        compare(f"500 MB, {name}, wait_for", ours, partial(timed, partial(cat, unit)), 50, 3)
+
+
+def stalls():
+    """The longest that a ping waits while a daemon prints what is costly to clean or search."""
+    worst = []
+    for unit in ("'{err' + ':a' * 2900", "'\\x1b[Aa\\b' * 1100", "'\\n'.join(f'ERROR {n:x}' for n in range(99))"):
+        with ready_server() as server:
+            command = py(f"for _ in range(200): print({unit})")
+            number = server.send("start", command=command, workdir=tempfile.gettempdir(), until_exit=True)
+            while not any(message["id"] == number for message in server.inbox):
+                worst.append(timed(server.sync) * 1000)
+    report("a ping beside costly output", "the slowest", max(worst), 250, " ms")
+    server = Server("--max-lines", "300000", site=True)
+    with closing(server):
+        start(server, py("print(*range(300000), sep='\\n')"), until_exit=True)
+        samples = [timed(lambda: server.call("logs", tail=5)) * 1000 for _ in range(11)]
+        report("logs, tail 5 of 300,000 lines", "the slowest", max(samples), 10, " ms")
+
+
+def floods():
     growth, small, large = [], [], []
     for name, (unit, target) in FLOODS.items():
         compare(f"500 MB, {name}", lambda u=unit: capture(u, 500, growth), lambda u=unit: timed(lambda: cat(u)), target)
@@ -205,7 +232,18 @@ def exits():
 
 if __name__ == "__main__":
     print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores")
-    for measure in (launch, floods, start_to_ready, wait_latency, list_under_flood, memory, many_daemons, exits):
+    for measure in (
+        launch,
+        floods,
+        searched_floods,
+        stalls,
+        start_to_ready,
+        wait_latency,
+        list_under_flood,
+        memory,
+        many_daemons,
+        exits,
+    ):
         if measure.__name__ in sys.argv or len(sys.argv) == 1:
             measure()
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)

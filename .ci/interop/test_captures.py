@@ -2,8 +2,11 @@
 
 import json
 import re
+from statistics import median
 
 from official import SHARED, OfficialClientTest, needs_shared
+
+from test_mcp_daemonize import until
 
 OWN_LOCATION = r'\.[a-z]+(?::\d|\(\d+,|", line \d)'
 
@@ -36,3 +39,32 @@ class CapturesTest(OfficialClientTest):
         view, log = self.replay("django.pipe.log")[1].encode(), (SHARED / "captures" / "django.pipe.log").read_bytes()
         print(f"{len(view)} of {len(log)} bytes ... ", end="", flush=True)
         self.assertLessEqual(len(view), len(log) / 3)
+
+
+@needs_shared
+class PublicLogsTest(OfficialClientTest):
+    def view(self, text):
+        """The errors view of a daemon that printed `text` and lives on, and whether it has a sure error."""
+        self.write("output", text + "\n")
+        self.call("start", command=["sh", "-c", "cat output; exec sleep 99"], workdir=str(self.folder), timeout=0)
+        until(lambda: self.call("logs", tail=1, grep="(?!)").since > text.count("\n"))
+        view = self.call("logs", tail=100, errors=True)
+        self.call("stop")
+        return view, "\nError (" in view
+
+    def test_causes_are_shown_and_healthy_runs_raise_no_alarm(self):
+        causes, needs, alarms, sizes = [], [], [], []
+        for line in (SHARED / "public-logs" / "cases.jsonl").read_bytes().splitlines():
+            case = json.loads(line)
+            view, is_sure = self.view(case["text"])
+            causes += [text in view for text in case["causes"]]
+            needs += [text in view for text in case["needs"]]
+            alarms += [] if case["causes"] else [is_sure]
+            sizes += [len(view.encode())] if case["causes"] else []
+        scores = {"causes": causes, "needs": needs, "alarms": alarms}
+        print(*(f"{sum(hits)} of {len(hits)} {name};" for name, hits in scores.items()), end=" ")
+        print(f"median reply to a failure {median(sizes)} bytes ... ", end="", flush=True)
+        self.assertGreaterEqual(sum(causes) / len(causes), 0.93)
+        self.assertGreaterEqual(sum(needs) / len(needs), 0.85)
+        self.assertLessEqual(sum(alarms), 2)
+        self.assertLess(median(sizes), 1000)
