@@ -3,6 +3,7 @@
 With DAEMONIZE_TEST_PORTABLE=1 the server does without /proc and the subreaper, as it must on macOS.
 """
 
+import http.server
 import itertools
 import json
 import os
@@ -343,6 +344,19 @@ class ServerTest(unittest.TestCase):
         self.assertEqual((reply.is_error, reply[: len(start)]), (is_error, start), reply)
         for part in parts:
             self.assertIn(part, reply)
+
+
+class PatientTest(ServerTest):
+    """These spend their time waiting for a daemon to settle, so several run at once."""
+
+    def wait(self, name=None, **arguments):
+        return self.call("wait", name, **arguments)
+
+    def working(self, puppet, code, name=None, **arguments):
+        """The reply to a wait during which the daemon runs `code`."""
+        number = self.pending(name, **arguments)
+        puppet.run(code)
+        return self.server.reply(number)
 
 
 # ======================================================================================
@@ -1118,7 +1132,7 @@ class WaitTest(ServerTest):
 
     def test_leading_wildcards_cost_nothing(self):
         puppet = self.puppet()
-        puppet.run("for n in range(1000): print(n, 'a' * 3000)\nprint('an error')")
+        puppet.run("for n in range(1000): print(n, 'a' * 900)\nprint('an error')")
         for pattern in (".*ready.*|.*error.*", ".+error", "(?i)(.*?ready|.*error)"):
             self.assertOk(self.call("wait", wait_for=pattern, since=0, timeout=PATIENCE), "wait_for matched line 1001")
 
@@ -1294,6 +1308,359 @@ class InputTest(ServerTest):
         self.assertFails(self.call("input", text="x"), "cannot send input to daemon d", "closed its input")
         self.puppet("terminal", pty=True)
         self.assertFails(self.call("input", "terminal", text="x" * 5000), "invalid text parameter", "bytes a line")
+
+
+# ======================================================================================
+# Verdicts
+# ======================================================================================
+
+needs_cpu_time = unittest.skipIf(WINE, "Wine does not count a job's processor time")
+
+
+def busy(seconds):
+    return f"\nend = time.time() + {seconds}\nwhile time.time() < end: pass\n"
+
+
+def beating(line, seconds):
+    """Code that goes on printing the f-string `line` in the background."""
+    beat = f"def beat():\n for n in range(999): print(f{line!r}); time.sleep({seconds})\n"
+    return beat + "import _thread; _thread.start_new_thread(beat, ())"
+
+
+class EditTest(PatientTest):
+    """The wait with no name."""
+
+    @needs_cpu_time
+    def test_a_silent_rebuild_is_waited_for(self):
+        for name, head in ((None, "Errors in d.\n"), ("d", "New output")):
+            code = f"print('Starting compilation'){busy(3)}print('a.ts(1,2): error TS1: no')"
+            self.assertOk(self.working(self.puppet(), code, name), head, "error TS1: no")
+            self.call("stop")
+
+    def test_one_call_covers_all_daemons_with_errors_first(self):
+        puppets = {name: self.puppet(name) for name in ("api", "quiet", "tsc", "web")}
+        self.start(IDLE, "job", until_exit=True, timeout=0)
+        puppets["api"].print("reloaded\n")
+        puppets["web"].print("page reload a.ts\n")
+        reply = self.working(puppets["tsc"], "time.sleep(1); print('a.ts(1,2): error TS1: no')")
+        self.assertOk(reply, "Errors in tsc.\ntsc:\n  1: a.ts", "api:\n  1: reloaded", "web:\n  1: page reload")
+        self.assertRegex(reply, r"\nNo news from quiet. Not waited for: job, .*$")
+        self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\n", "url", "tsc (still has an error")
+        self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), "All settled; no new")
+        self.assertNotIn("error", self.call("list"))
+
+    def test_an_error_from_before_a_reload_is_an_earlier_edits(self):
+        puppet = self.puppet()
+        self.say(puppet, "ERROR broken\nrebuilding\n")
+        reply = self.working(puppet, "time.sleep(3); print('built')")
+        self.assertOk(reply, "All settled; no new errors.", "line 1 is from before the last reload", "3: built")
+        self.assertIn("from before the last reload", self.call("logs", errors=True))
+
+    def test_another_programs_reload_clears_no_error(self):
+        self.say(self.puppet(), "[api] ERROR broken\n[web] rebuilding\n[web] built\n")
+        self.assertOk(self.wait(), "Errors in d.")
+
+    def test_a_failed_ending_is_an_error_and_is_told_once(self):
+        reply = self.working(self.puppet(), "print('bye', flush=True); os._exit(3)")
+        self.assertOk(reply, "Errors in d.", "1: bye", "exit code 3")
+        self.assertNotIn("Notice", reply)
+        self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\nNo daemons running")
+
+    @needs_cpu_time
+    def test_a_daemon_that_never_rests_holds_no_call_for_ever(self):
+        self.start(py(busy(99)), timeout=0)
+        self.assertOk(self.wait(timeout=600), "Still busy: d.")
+
+    def test_routine_is_no_reaction_but_a_regular_result_is(self):
+        puppet = self.puppet()
+        puppet.run(beating("heartbeat {n}", 0.3))
+        until(lambda: self.call("logs").since > 6)
+        self.assertOk(self.wait(), "No daemon reacted")
+        self.assertOk(self.wait("d", timeout=2), "No new output", "heartbeat")
+        for _ in range(4):
+            self.assertOk(self.working(puppet, "print('built in 5 ms')"), "All settled", "built in 5 ms")
+
+    def test_bytes_that_change_no_text_are_no_reaction(self):
+        puppet = self.puppet()
+        puppet.print("watching")
+        until(lambda: self.call("logs").texts)
+        self.assertOk(self.working(puppet, r"print(end='\x1b[?25l\rwatching\x1b[0m')"), "No daemon reacted")
+
+    def test_a_changed_file_that_nothing_took_up_is_named(self):
+        self.puppet()
+        for name in ("node_modules/a.js", ".cache/a.py", "notes.log", "app/main.go"):
+            path = Path(self.folder, name)
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+            os.utime(path, (time.time() + 1,) * 2 if name == "app/main.go" else (time.time() + 2,) * 2)
+        self.assertOk(self.wait(), "No daemon reacted", "main.go was changed after d", "daemonize_restart")
+        self.assertOk(self.wait("d", timeout=0), "No new output", "main.go was changed")
+
+    def test_the_news_of_many_fits_one_reply_and_none_is_lost(self):
+        names = [f"{n}{'語' * 127}" for n in range(6)]
+        for name in names:
+            self.puppet(name).run("for n in range(9): print('ERROR', chr(65 + n) * 900)")
+        told = set()
+        until(lambda: told.update(re.findall(r"(?m)^(\d語+):\n.*\n?.*ERROR", self.wait())) or len(told) == 6)
+
+    def test_conditions_need_a_name(self):
+        self.assertFails(self.wait(wait_for="ready"), "invalid name parameter")
+
+
+class NamedWaitTest(PatientTest):
+    def test_a_match_from_before_a_reload_gives_way_to_a_slow_result(self):
+        puppet = self.puppet()
+        self.say(puppet, "startup complete\nReloading...\nShutting down\n")
+        reply = self.working(puppet, "time.sleep(3); print('NameError: x')", "d", wait_for="startup complete|error")
+        self.assertOk(reply, "wait_for matched line 4.", "1 new error")
+
+    def test_a_match_that_a_reload_follows_at_once_gives_way_too(self):
+        puppet = self.puppet()
+        self.say(puppet, "Reloading...\n")
+        code = "print('startup complete'); time.sleep(.2); print('Reloading...'); time.sleep(3); print('NameError: x')"
+        self.assertOk(self.working(puppet, code, "d", wait_for="complete|error"), "wait_for matched line 4.")
+
+    def test_with_no_newer_match_it_is_said_to_be_from_before_the_reload(self):
+        self.say(self.puppet(), "startup complete\nReloading...\nnothing to do\n")
+        self.assertFails(self.wait("d", wait_for="complete", timeout=600), "wait for", "from before the reload")
+
+    def test_an_error_from_before_a_reload_ends_no_wait(self):
+        puppet = self.puppet()
+        self.say(puppet, "ERROR broken\nrebuilding\n")
+        self.assertOk(self.working(puppet, "time.sleep(3); print('built')", "d", wait_for="built"), "wait_for matched")
+
+    @needs_cpu_time
+    def test_an_error_ends_no_wait_while_the_daemon_works(self):
+        code = f"print('ERROR no cache'){busy(3)}print('built')"
+        self.assertOk(self.working(self.puppet(), code, "d", wait_for="built"), "wait_for matched", "1 new error")
+
+    def test_health_checks_hide_no_error_and_end_no_wait(self):
+        puppet = self.puppet()
+        code = "print('ERROR broken')\n" + beating("12:00:{n:02} GET /health 200", 1)
+        reply = self.working(puppet, code, "d", wait_for="built", timeout=600)
+        self.assertFails(reply, "wait for daemon d failed: it logged an error", "still running", "wait again")
+        until(lambda: self.call("logs").since > 3)
+        self.assertOk(self.wait("d", timeout=3), "No new output", "GET /health")
+
+    def test_a_harmless_error_that_repeats_ends_only_the_first_wait(self):
+        puppet = self.puppet()
+        reply = self.working(puppet, beating("ERROR no cache {n}", 0.4), "d", wait_for="built", timeout=600)
+        self.assertFails(reply, "wait for daemon d failed: it logged an error")
+        self.assertOk(self.working(puppet, "time.sleep(3); print('built')", "d", wait_for="built"), "wait_for matched")
+
+    def test_a_question_ends_a_wait_once(self):
+        reply = self.start(py("input('Select an option: ')"), until_exit=True, timeout=600)
+        self.assertOk(reply, "Daemon is still running", "may be waiting for input", "1: Select an option:")
+        self.assertNotIn("waiting for input", self.wait("d", until_exit=True, timeout=5.5))
+
+    @needs_port_owners
+    def test_an_open_port_hides_no_error_even_one_that_was_shown(self):
+        port, puppet = free_port(), self.puppet()
+        puppet.run(f"import socket; web = socket.create_server(('127.0.0.1', {port}))")
+        self.say(puppet, "Reloading...\nSyntaxError: no\n")
+        self.call("logs")
+        self.assertOk(self.wait("d", port=port), f"Port {port} is open", "an error since its last reload")
+        self.assertIn("an error since its last reload", self.call("list"))
+
+    @posix_only
+    def test_a_suspended_daemon_is_said_to_be(self):
+        port = free_port()
+        pid = self.start(py(listening(port)), port=port).pid
+        send_signal(pid, signal.SIGSTOP)
+        until(lambda: "suspended" in self.call("list"))
+        self.assertOk(self.wait("d", port=port), f"Port {port} is open", "suspended")
+        self.assertOk(self.wait(), "No daemon reacted", "d (suspended")
+
+
+class StartVerdictTest(PatientTest):
+    def test_a_matched_error_is_no_success(self):
+        for name, text in enumerate(("Error: Cannot find module x\n", "Address already in use\n", "Error: no")):
+            reply = self.start(printing(text), str(name), wait_for="ready|error")
+            self.assertFails(reply, f"failed to start daemon {name}", "is an error", "still running", text.strip())
+        for name, text in enumerate(("Found 0 errors\n", "ERROR no cache\n  ready\n"), 3):
+            self.assertOk(self.start(printing(text), str(name), wait_for="ready|0 errors"), "Daemon started succ")
+
+    @needs_port_owners
+    def test_a_port_that_opens_before_the_app_fails_is_no_success(self):
+        for name, (then, part) in enumerate(
+            (("sys.exit(3)", "exit code 3"), ("print('ImportError: no'); time.sleep(99)", "last output is an error"))
+        ):
+            for conditions in ({}, {"port": free_port()}):
+                code = listening(conditions.get("port", 0)).replace("time.sleep(99)", busy(0.7) + then)
+                self.assertFails(self.start(py(code), f"{name}{len(conditions)}", **conditions), "failed to", part)
+
+    def test_a_restart_refuses_new_settings_and_unknown_arguments_are_named(self):
+        puppet = self.puppet()
+        for change in ({"env": ["A=b"]}, {"command": IDLE}):
+            self.assertFails(self.call("restart", **change), "invalid ", "daemonize_stop", "daemonize_start")
+        self.assertTrue(puppet.run("pass"))
+        reply = self.start(IDLE, "e", persist=True, wait_for_previous=True, timeout=0)
+        self.assertRegex(reply, r"^Daemon started successfully.*\nIgnored.*: persist.\n")
+
+    def test_a_twin_is_named(self):
+        self.start(IDLE, "first", timeout=0)
+        self.assertOk(self.start(IDLE, timeout=0), "Daemon started successfully", "first runs the same command")
+
+    def test_a_program_in_the_projects_own_folders_is_pointed_to(self):
+        os.makedirs(self.folder + "/node_modules/.bin")
+        Path(self.folder, "node_modules/.bin/no-such-vite").touch()
+        for command in (["no-such-vite"], printing("sh: 1: no-such-vite: not found\n", "sys.exit(127)")):
+            self.assertFails(self.start(command), "failed to start", "node_modules/.bin/no-such-vite")
+
+    def test_notices_quote_the_cause_and_are_brief_about_a_clean_exit(self):
+        self.puppet("other")
+        self.puppet("api").print(TRACEBACK)
+        until(lambda: "the latest at line 8: KeyError: 'pear'" in self.call("logs", "other"))
+        self.puppet().run("print(*range(9), sep='\\n', flush=True); os._exit(0)")
+        reply = until(lambda: "Notice" in (reply := self.call("logs", "other")) and reply)
+        self.assertEqual(reply.texts, ["6", "7", "8"])
+
+
+WEB = """
+import http.server, socketserver
+class Page(http.server.BaseHTTPRequestHandler):
+    tries = 0
+    def do_GET(self):
+        Page.tries += 1
+        if self.path == '/hang': print('ERROR stuck'); time.sleep(99)
+        if self.path == '/slow': time.sleep(2.5)
+        status = {'/boom': 500, '/away': 302, '/gone': 404, '/warm': 503 if Page.tries < 4 else 200}.get(self.path, 200)
+        self.send_response(status)
+        self.send_header('Content-Type', 'text/html' if self.path == '/' else 'text/plain')
+        self.send_header('Location', os.environ.get('AWAY', ''))
+        self.end_headers()
+        try:
+            while self.wfile.write(b'one\\nNotice: two ' * 999) and self.path in ('/endless', '/drip'):
+                time.sleep(.2 if self.path == '/drip' else 0)
+        except OSError: pass
+        if status == 500: time.sleep(.2); print('KeyError: pear')
+socketserver.TCPServer.allow_reuse_address = True
+web = socketserver.ThreadingTCPServer(('127.0.0.1', int(sys.argv[1])), Page)
+web.daemon_threads = True
+web.serve_forever()
+"""
+
+
+@needs_port_owners
+class UrlTest(PatientTest):
+    def web(self, **arguments):
+        self.port = free_port()
+        return self.start([*py(WEB), self.port], **{"url": "/", **arguments})
+
+    def bystander(self):
+        """A server that is not a daemon's. Returns its port, and the paths that it is asked for."""
+
+        class Page(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.send_error(404)
+
+            def log_message(self, *_):
+                asked.add(self.path)
+
+        asked, web = set(), http.server.HTTPServer(("127.0.0.1", 0), Page)
+        threading.Thread(target=web.serve_forever, args=(0.05,), daemon=True).start()
+        self.addCleanup(web.server_close)
+        self.addCleanup(web.shutdown)
+        return web.server_port, asked
+
+    def test_an_answer_meets_it_and_a_body_is_quoted_unless_it_is_a_good_page(self):
+        self.assertOk(self.web(), "Daemon started successfully", "\nGET /: 200\n", '"GET / HTTP/1.1" 200')
+        reply = self.wait("d", url=f"http://localhost:{self.port}/gone")
+        self.assertOk(reply, 'GET /gone: 404, body "one Notice: two')
+        self.assertNotIn("\nNotice", reply)
+        self.assertOk(self.wait("d", url="/a b?é"), "GET /a%20b?%C3%A9: 200")
+
+    def test_a_500_is_an_error_and_brings_its_trace(self):
+        self.web()
+        self.assertFails(self.wait("d", url="/boom"), "wait for daemon d failed", "\nGET /boom: 500", "KeyError: pear")
+        self.assertFails(self.call("restart", url="/boom"), "failed to start daemon d", "GET /boom: 500")
+
+    def test_not_ready_is_tried_again_and_is_no_error(self):
+        reply = self.web(url="/warm")
+        self.assertOk(reply, "Daemon started successfully", "GET /warm: 200", '" 503')
+        self.assertNotIn("error", reply + self.call("list"))
+
+    def test_a_slow_answer_is_asked_for_once_and_an_error_with_none_ends_the_wait(self):
+        self.assertEqual(self.web(url="/slow").count('"GET /slow'), 1)
+        self.assertFails(self.wait("d", url="/hang", timeout=600), "wait for", "logged an error", "/hang: no answer")
+
+    def test_old_code_is_not_asked(self):
+        port, puppet = free_port(), self.puppet()
+        serve = f"import socket; web = socket.create_server(('127.0.0.1', {port}))\n"
+        puppet.run(serve)
+        code = (
+            f"time.sleep(.5); print('Reloading...'); time.sleep(2); web.close()\n{serve}print('ready')\n"
+            "link = web.accept()[0]; link.recv(999); link.send(b'HTTP/1.0 201 New\\r\\n\\r\\n'); link.close()"
+        )
+        self.assertOk(self.working(puppet, code, "d", url="/"), "GET /: 201")
+
+    def test_a_body_with_no_end_is_cut_short(self):
+        self.web()
+        for path in ("/endless", "/drip"):
+            self.assertOk(self.wait("d", url=path, timeout=600), f"GET {path}: 200")
+
+    def test_a_server_that_is_not_http_is_said_to_be(self):
+        for answer, scheme, part in (
+            ("+OK", "http", "not HTTP"),
+            ("", "http", "not speak HTTP"),
+            ("+OK no", "https", "TLS"),
+        ):
+            port = free_port()
+            serve = f"\nwhile link := s.accept()[0]: link.recv(9999); link.send({answer.encode()}); link.close()"
+            command = py(listening(port).replace("time.sleep(99)", serve))
+            reply = self.start(command, str(port), url=f"{scheme}://localhost:{port}/", timeout=600)
+            self.assertFails(reply, "failed to start", part)
+
+    @unittest.skipUnless(shutil.which("openssl"), "needs openssl")
+    def test_the_scheme_and_the_port_are_those_that_the_daemon_announced(self):
+        make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=shop -keyout key.pem -out cert.pem"
+        subprocess.run(make.split(), cwd=self.folder, capture_output=True, check=True)
+        other, port = sorted((free_port(), free_port()))
+        tls = (
+            f"import socket, ssl; other = socket.create_server(('127.0.0.1', {other}))\n"
+            "tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER); tls.load_cert_chain('cert.pem', 'key.pem')\n"
+            "web.socket = tls.wrap_socket(web.socket, server_side=True); web.serve_forever()"
+        )
+        command = [*py(f"print('at https://localhost:{port}/')" + WEB.replace("web.serve_forever()", tls)), port]
+        self.assertOk(self.start(command, url="/"), "Daemon started", f"https://127.0.0.1:{port}", "GET /: 200")
+
+    def test_no_stranger_proxy_or_redirect_target_is_contacted(self):
+        early, asked_early = self.bystander()
+        address = f"http://127.0.0.1:{early}"
+        self.serve(env={"http_proxy": address, "HTTP_PROXY": address, "no_proxy": "", "NO_PROXY": ""})
+        self.web(env=[f"AWAY={address}/away"])
+        late, asked_late = self.bystander()
+        self.assertOk(self.wait("d", url="/away"), f"GET /away: 302, a redirect to {address}/away")
+        waits = [self.pending(url=f"http://127.0.0.1:{port}/") for port in (early, late)]
+        waits += [self.pending(url="/", port=port) for port in (early, late)]
+        for number in waits:
+            self.assertFails(self.server.reply(number), "wait for daemon d failed", "is not this daemon's")
+        self.assertEqual((asked_early, asked_late), (set(), set()))
+
+    def test_a_foreign_port_that_the_start_accepted_is_asked_until_it_changes_hands(self):
+        port = free_port()
+        start = self.server.send("start", command=py(self.lifelines.code), workdir=self.folder, port=port, url="/")
+        self.lifelines.accept()
+        for expected in ("GET /: 200", "is not this daemon's"):
+            with subprocess.Popen([*py(WEB), str(port)], stderr=subprocess.PIPE) as docker:
+                try:
+                    self.assertIn(expected, self.server.reply(start) if start else self.wait("d", url="/"))
+                finally:
+                    docker.kill()
+                self.assertEqual(b"GET" in docker.stderr.read(), bool(start))
+            start = None
+
+    def test_other_hosts_and_odd_paths_are_refused(self):
+        for url in (
+            "http://shop.invalid/",
+            "http://localhost.shop.invalid/",
+            "http://localhost:80@shop.invalid/",
+            "http://localhost:99999/",
+            "shop.invalid/a",
+            "ftp://localhost/",
+            "/a\r\nHost: b",
+        ):
+            self.assertFails(self.wait("d", url=url), "invalid url parameter", "expected")
 
 
 # ======================================================================================
@@ -1775,6 +2142,7 @@ class ProtocolTest(ServerTest):
             result = self.server.request("initialize", protocolVersion=asked)["result"]
             self.assertEqual((result["protocolVersion"], result["capabilities"]), (agreed, {"tools": {}}))
         self.assertLessEqual(len(result["instructions"].encode()), 700)
+        self.assertIn("daemonize_wait with no arguments", result["instructions"][:250])
         self.assertEqual(self.server.request("ping", _meta={"progressToken": 1})["result"], {})
 
     def test_stateless_requests(self):
@@ -1943,6 +2311,19 @@ class CommandLineTest(ServerTest):
             done = self.run_module(*flags)
             self.assertEqual(done.returncode, 2)
             self.assertIn(flags[0], done.stderr.splitlines()[-1])
+
+
+class SideBySide(unittest.TestSuite):
+    def run(self, result):
+        with ThreadPoolExecutor(2 if WINDOWS or PORTABLE else 6) as pool:
+            list(pool.map(lambda test: test(result), self))
+        return result
+
+
+def load_tests(loader, suites, pattern):
+    tests = [test for suite in suites for test in suite]
+    patient = [test for test in tests if isinstance(test, PatientTest)]
+    return unittest.TestSuite([*(test for test in tests if test not in patient), SideBySide(patient)])
 
 
 if __name__ == "__main__":

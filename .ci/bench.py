@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from test_mcp_daemonize import Lifelines, Server, free_port, py, send_signal
+from test_mcp_daemonize import Lifelines, Server, busy, free_port, py, send_signal
 
 IMPORTS = "import json, subprocess, threading"
 FLOODS = {
@@ -59,6 +60,11 @@ def start(server, command, name="d", **conditions):
 
 def mib(pid, field, file="status"):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1]) / 1024
+
+
+def cpu_seconds(pids):
+    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
 def writer(unit, megabytes):
@@ -174,6 +180,34 @@ def wait_latency():
         report("line printed to wait answered", "beyond the 50 ms of quiet", median(samples) - 50, 10, " ms")
 
 
+def verdicts():
+    with ready_server() as server, closing(Lifelines()) as lifelines:
+        start(server, py(lifelines.code), timeout=0)
+        puppet, samples = lifelines.accept(), []
+        for round in range(9):
+            number = server.send("wait", None)
+            puppet.run(f"print('rebuilding'){busy(1.5 + round / 20)}print('built')")
+            samples.append(timed(partial(server.reply, number)) * 1000)
+        report("a rebuild's last line to the verdict", "median", median(samples), 1000, " ms")
+        idle = median(timed(lambda: server.call("wait", None)) for _ in range(3))
+        report("  with nothing to report", "median", idle * 1000, 2000, " ms")
+    # Each is a tree like that of `npm run dev`: three processes, two of them with eleven threads.
+    threads = py(
+        "import _thread\nfor _ in range(10): _thread.start_new_thread(time.sleep, (99,))\nos.system(sys.argv[1])"
+    )
+    with ready_server() as server:
+        for number in range(10):
+            start(server, [*threads, shlex.join([*threads, "exec sleep 99"])], str(number), timeout=0.2)
+        pids = [server.process.pid]
+        before = cpu_seconds(pids)
+        seconds = timed(lambda: [server.call("wait", None) for _ in range(5)])
+        report("watching ten daemons", "of one core", (cpu_seconds(pids) - before) / seconds * 100, 5, " %")
+        time.sleep(0.3)
+        before = cpu_seconds(pids)
+        time.sleep(2)
+        report("  and once no call waits", "over 2 s", (cpu_seconds(pids) - before) * 1000, 0, " ms")
+
+
 def list_under_flood():
     with ready_server() as server:
         start(server, writer(FLOODS["100-byte lines"][0], 100_000), timeout=0.2)
@@ -187,18 +221,15 @@ def memory():
         server.sync()
         report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 25, " MiB")
 
-        def cpu_nanoseconds():
-            return sum(int(f.read_text().split()[0]) for p in pids for f in Path(f"/proc/{p}/task").glob("*/schedstat"))
-
         pids, sizes = [server.process.pid], []
         for number in range(11):
             pids.append(os.getsid(start(server, ["sleep", "99"], str(number), timeout=0).pid))
             sizes.append(sum(mib(pid, "Pss", "smaps_rollup") for pid in pids))
         report("each idle daemon, with its keeper", "PSS", (sizes[-1] - sizes[0]) / 10, 5, " MiB")
         time.sleep(0.2)
-        before = cpu_nanoseconds()
+        before = cpu_seconds(pids)
         time.sleep(3)
-        report("  and the CPU of eleven", "over 3 s", (cpu_nanoseconds() - before) / 1e6, 0, " ms")
+        report("  and the CPU of eleven", "over 3 s", (cpu_seconds(pids) - before) * 1000, 0, " ms")
 
 
 def many_daemons():
@@ -239,6 +270,7 @@ if __name__ == "__main__":
         stalls,
         start_to_ready,
         wait_latency,
+        verdicts,
         list_under_flood,
         memory,
         many_daemons,

@@ -141,6 +141,14 @@ class PythonServersTest(DevServerTest):
         self.call("stop", "web")
         self.stop_whole()
 
+    def test_gunicorn_opens_its_port_and_then_fails(self):
+        self.write("app.py", "import django.test, no_such_module\n")
+        command = [sys.executable, "-m", "gunicorn", "app:app", "-b", f"127.0.0.1:{self.port}"]
+        for conditions in ({}, {"port": self.port}, {"wait_for": "Listening at"}, {"url": "/"}):
+            reply = self.call("start", command=command, workdir=str(self.folder), **conditions)
+            self.assertRegex(reply, r"(?s)^failed to start daemon app.*no_such_module")
+            self.call("stop")
+
     def test_uvicorn(self):
         self.write("app.py", self.ASGI.format("b'one'"))
         self.serve(sys.executable, "-m", "uvicorn", "app:app", "--reload", "--port", self.port)
