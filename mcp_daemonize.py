@@ -34,7 +34,7 @@ from bisect import bisect
 from collections import deque
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import Enum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, islice, product, takewhile
 from typing import (
     Any,
@@ -1407,6 +1407,20 @@ class LineTooLong(Exception):
 Event = Any
 
 
+class ProcessTable:
+    """The machine's processes at one moment, read only as far as is needed."""
+
+    def __init__(self, earlier: ProcessTable | None) -> None:
+        self.pids = set(filter(str.isdigit, os.listdir("/proc"))) if HAS_PROC else set()
+        # Only a tree with a parent of a newcomer can have grown, and walking the others is most of a look's cost.
+        newcomers = read_processes(map(int, self.pids - earlier.pids)) if earlier else {}
+        self.parents = {process.parent for process in newcomers.values()}
+
+    @cached_property
+    def rows(self) -> dict[int, Process]:
+        return {} if WINDOWS else process_table()
+
+
 class PosixTree:
     """A process tree under a keeper."""
 
@@ -1546,12 +1560,13 @@ class PosixTree:
         with suppress(OSError):  # the keeper has just exited, which `events` will report
             self.socket.send(order)
 
-    def usage(self, table: Callable[[], dict[int, Process]]) -> Usage:
+    def usage(self, table: ProcessTable, earlier: Usage | None) -> Usage:
         keeper = self.keeper.pid
         if HAS_PROC and self.adopts and os.path.exists(f"/proc/{keeper}/task/{keeper}/children"):
-            members = read_processes(self.descendants(keeper))
+            is_unchanged = earlier and not table.parents & {keeper, *earlier.pids}
+            members = read_processes(earlier.pids if earlier and is_unchanged else self.descendants(keeper))
         else:
-            members = tree_members(table(), keeper, {})
+            members = tree_members(table.rows, keeper, {})
         cpu, states = sum(process.cpu for process in members.values()), {process.state for process in members.values()}
         return Usage(list(members), cpu, b"R" in states, b"T" in states)
 
@@ -1771,7 +1786,7 @@ class WindowsTree:
         self.decided.set()
         self.changed.set()
 
-    def usage(self, table: object) -> Usage:
+    def usage(self, table: ProcessTable, earlier: Usage | None) -> Usage:
         import ctypes
 
         account = ctypes.create_string_buffer(48)
@@ -1808,7 +1823,6 @@ def windows_listeners() -> list[Listener]:
 
 Tree: type[PosixTree | WindowsTree] = WindowsTree if WINDOWS else PosixTree
 find_listeners = windows_listeners if WINDOWS else posix_listeners
-all_processes: Callable[[], dict[int, Process]] = dict if WINDOWS else process_table
 
 
 def looks_run_programs() -> bool:
@@ -2385,14 +2399,17 @@ class Look(Enum):
 class Survey:
     """What the daemons' trees are doing and who listens where, at one moment."""
 
-    def __init__(self, daemons: list[Daemon], look: Look) -> None:
+    def __init__(self, daemons: list[Daemon], look: Look, earlier: Survey | None = None) -> None:
         self.taken_at, self.look = time.monotonic(), look
         # Listeners first, so that no owner of one is too young to be among the processes.
         listeners = [] if look is Look.PROCESSES else find_listeners()
-        table = lru_cache(None)(all_processes)
-        self.usages = {daemon: daemon.tree.usage(table) for daemon in daemons}
+        self.table: ProcessTable = ProcessTable(earlier.table if earlier else None)
+        before = earlier.usages if earlier else {}
+        self.usages: dict[Daemon, Usage] = {
+            daemon: daemon.tree.usage(self.table, before.get(daemon)) for daemon in daemons
+        }
         self.owners = {pid: daemon for daemon, usage in self.usages.items() for pid in usage.pids}
-        self.processes = table() if look is Look.STRANGERS else {}
+        self.processes = self.table.rows if look is Look.STRANGERS else {}
         self.listeners = sorted(with_owners(listeners, [*self.owners, *self.processes]))
 
     def usage_of(self, daemon: Daemon) -> Usage:
@@ -2477,12 +2494,12 @@ class Registry:
         self.replaced.extend([old] if old else [])
         return daemon
 
-    def survey(self, daemons: Iterable[Daemon], look: Look) -> Steps[Survey]:
+    def survey(self, daemons: Iterable[Daemon], look: Look, earlier: Survey | None = None) -> Steps[Survey]:
         living = [daemon for daemon in daemons if daemon.pid and daemon.state is not State.GONE]
         if look is Look.STRANGERS or looks_run_programs():
-            survey = yield from self.loop.in_thread(partial(Survey, living, look))
+            survey = yield from self.loop.in_thread(partial(Survey, living, look, earlier))
         else:  # quick here, where a thread would queue for the interpreter behind a flood at every file it reads
-            survey = Survey(living, look)
+            survey = Survey(living, look, earlier)
         for daemon in living if look is not Look.PROCESSES else ():
             daemon.busy_ports &= {listener.port for listener in survey.listeners}
         return survey
@@ -2548,7 +2565,7 @@ class Watch:
             # Another of our daemons on the port must not pass for Docker.
             daemons = {*self.daemons, *(self.registry.daemons.values() if at_ports else ())}
             look = Look.PORTS if at_ports or at_once else Look.PROCESSES
-            self.looking = self.loop.add(self.registry.survey(daemons, look))
+            self.looking = self.loop.add(self.registry.survey(daemons, look, self.survey))
 
     def take_in(self) -> None:
         self.is_fresh = bool(self.looking and self.looking.done)
