@@ -3,6 +3,7 @@
 With DAEMONIZE_TEST_PORTABLE=1 the server does without /proc and the subreaper, as it must on macOS.
 """
 
+import errno
 import http.server
 import itertools
 import json
@@ -1967,6 +1968,10 @@ class WindowsTest(ServerTest):
     def test_pty_is_refused(self):
         self.assertFails(self.start(IDLE, pty=True), "failed to start daemon d", "pty is not available on Windows")
 
+    def test_sharing_is_refused(self):
+        done = subprocess.run([sys.executable, MODULE, "--share"], input="", capture_output=True, text=True)
+        self.assertEqual((done.returncode, "not available on Windows" in done.stderr), (1, True))
+
     def test_a_port_is_seen_to_open(self):
         port = free_port()
         self.assertOk(self.start(py(listening(port)), port=port), "Daemon started successfully", str(port))
@@ -2128,6 +2133,241 @@ class LogFileTest(ServerTest):
         self.logs.touch()
         self.serve("--log-dir", self.logs)
         self.assertOk(self.start(IDLE, timeout=0), "Daemon started successfully", "Notice: cannot write the log file")
+
+
+# ======================================================================================
+# Sharing
+# ======================================================================================
+
+
+@posix_only
+class SharingTest(PatientTest):
+    def setUp(self):
+        super().setUp()
+        self.socket = product.socket_path(self.folder, create=True)
+        self.addCleanup(self.end_holder)
+
+    def end_holder(self):
+        self.command("stop", "--all")
+        with suppress(FileNotFoundError):
+            os.unlink(self.socket)
+
+    def finish(self, server):
+        self.assertEqual(server.close(), "")
+
+    def client(self, *flags, **options):
+        server = self.serve("--share", self.folder, *flags, **options)
+        if options.get("reads", True):
+            server.sync()
+        return server
+
+    def holder(self):
+        with self.raw_client() as link, link.makefile("rb") as stream:
+            return json.loads(stream.readline())["pid"]
+
+    def raw_client(self, greeting=None):
+        link = socket.socket(socket.AF_UNIX)
+        link.settimeout(PATIENCE)
+        link.connect(self.socket)
+        link.sendall(greeting or json.dumps({"protocol": 1, "options": {}, "env": {}}).encode() + b"\n")
+        return link
+
+    def launch(self, *words, module=MODULE, **options):
+        options = {"cwd": self.folder, "stdin": subprocess.DEVNULL, "stdout": -1, "stderr": -1, "text": True, **options}
+        return subprocess.Popen([sys.executable, "-S", module, *words], **options)
+
+    def command(self, *words, **options):
+        with self.launch(*words, **options) as process:
+            output, errors = process.communicate(timeout=PATIENCE)
+        return process.returncode, output, errors
+
+    def test_each_client_sees_the_daemons_and_gets_the_news_once(self):
+        first, puppet = self.client(), self.puppet()
+        second = self.client()
+        self.assertIn("outlive this chat", second.request("initialize")["result"]["instructions"])
+        self.assertOk(self.start(py(self.lifelines.code)), "Daemon already running", "already running: d")
+        puppet.print("ERROR broken\n")
+        for client in (first, second):
+            self.assertOk(client.call("wait", None), "Errors in d.")
+            self.assertOk(client.call("wait", None, timeout=0), "No daemon reacted")
+        for tool, news in (("restart", "restarted"), ("stop", "stopped")):
+            self.assertNotIn("Notice", second.call(tool, timeout=0))
+            self.assertIn(f"\nNotice: daemon d was {news} by another client.", first.call("list"))
+            self.assertNotIn("Notice", first.call("list") + second.call("list"))
+
+    def test_a_daemon_and_its_restart_get_the_environment_of_its_starter(self):
+        self.client(env={"WHO": "first"})
+        self.client(env={"WHO": "second"})
+        self.assertEqual(self.start(py("print(os.environ['WHO'])")).texts, ["second"])
+        self.assertEqual(self.client(env={"WHO": "third"}).call("restart").texts, ["second"])
+
+    def test_daemons_outlive_a_killed_client_and_end_after_the_linger(self):
+        first, puppet = self.client(), self.puppet()
+        self.say(puppet, "one\ntwo\n")
+        pid, holder = self.call("list").pid, self.holder()
+        for target in (*descendants(first.process.pid), -first.process.pid):
+            send_signal(target, signal.SIGKILL)
+        second = self.client("--linger", "0.3")
+        self.assertEqual((self.call("list").pid, self.call("logs").texts), (pid, ["one", "two"]))
+        second.process.stdin.close()
+        puppet.wait_for_death()
+        until(lambda: not is_alive(holder))
+        self.assertFalse(os.path.exists(self.socket))
+
+    def test_a_holder_that_never_had_a_daemon_leaves_with_its_last_client(self):
+        client, holder = self.client(), self.holder()
+        number = client.send("list")
+        client.process.stdin.close()
+        self.assertEqual(client.reply(number), "No daemons running")
+        until(lambda: not is_alive(holder))
+
+    def test_no_tree_survives_the_holder_and_the_next_call_starts_a_new_one(self):
+        client = self.client()
+        for ending in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, "--all"):
+            puppets, lifelines = [], self.new_lifelines()
+            for (kind, (command, count)), pty in itertools.product(trees(lifelines).items(), (False, True)):
+                client.send("start", f"{kind} {pty}", command=command, workdir=self.folder, pty=pty, timeout=0)
+                puppets += [lifelines.accept() for _ in range(count)]
+            wait = self.pending("frozen False", wait_for="never")
+            self.command("stop", ending) if ending == "--all" else send_signal(self.holder(), ending)
+            self.assertFails(client.reply(wait), "wait for" if ending == "--all" else "the holder has ended")
+            for puppet in puppets:
+                puppet.wait_for_death()
+            until(lambda: client.call("list") == "No daemons running")
+
+    def test_twenty_clients_and_a_stale_socket_make_one_holder(self):
+        with socket.socket(socket.AF_UNIX) as stale:
+            stale.bind(self.socket)
+        clients = [self.serve("--share", self.folder) for _ in range(20)]
+        start = {"command": IDLE, "workdir": self.folder, "timeout": 0}
+        replies = [client.reply(number) for client, number in [(c, c.send("start", **start)) for c in clients]]
+        self.assertEqual(len({reply.pid for reply in replies}), 1)
+
+    def test_clients_that_arrive_as_the_holder_leaves_are_all_served_by_one(self):
+        def visit(seed):
+            rng = random.Random(seed)
+            for _ in range(6):
+                time.sleep(rng.random() * 0.6)  # so that they come at all stages of a holder's life
+                with product.join(self.folder, {}, may_start=True) as link, link.makefile("rwb") as stream:
+                    client = product.Client(stream, stream)
+                    self.assertEqual(client.call("list"), "No daemons running")
+                    inode = os.stat(self.socket).st_ino  # a second holder would have put its own there
+                    self.assertEqual((client.ask("ping"), os.stat(self.socket).st_ino), ({}, inode))
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(visit, range(3)))
+        until(lambda: not os.path.exists(self.socket))
+
+    def test_a_folder_with_the_wrong_mode_or_owner_is_refused(self):
+        module = self.altered('"/tmp/mcp-daemonize-"', repr(self.folder + "/"))
+        home = Path(self.folder, str(os.geteuid()))
+        home.mkdir()
+        for mode, owner in ((0o755, -1), (0o700, 65534))[: 1 if os.geteuid() else 2]:
+            home.chmod(mode)
+            os.chown(home, owner, -1)
+            code, _, errors = self.command("--share", module=module)
+            self.assertEqual((code, os.listdir(home)), (1, []))
+            self.assertIn("mode 0700", errors)
+
+    @unittest.skipIf(WINDOWS or os.geteuid(), "needs root, to become another user")
+    def test_another_user_cannot_connect(self):
+        self.client()
+        code = (
+            f"import socket; s = socket.socket(socket.AF_UNIX); os.setuid(65534); print(s.connect_ex({self.socket!r}))"
+        )
+        self.assertEqual(int(subprocess.check_output(py(code))), errno.EACCES)
+
+    def test_a_guarded_client_reads_all_but_touches_only_what_it_could_have_started(self):
+        self.client()
+        puppet = self.puppet()
+        self.start(["sleep", "99"], "allowed", timeout=0)
+        for guard in (("--root", self.folder + "/inner"), ("--allow", "sleep 99")):
+            guarded = self.client(*guard)
+            self.assertOk(guarded.call("logs"), "No logs available")
+            for tool in ("stop", "restart", "input"):
+                self.assertFails(guarded.call(tool, text="x"), "cannot ", "not allowed")
+            self.assertFails(self.start(py(self.lifelines.code)), "failed to start daemon d", "not allowed")
+        self.assertTrue(puppet.run("pass"))
+        self.assertOk(guarded.call("stop", "allowed"), "Daemon stopped successfully")
+
+    def test_a_client_that_sends_rubbish_or_stops_reading_harms_no_other(self):
+        self.client()
+        puppet = self.puppet()
+        for rubbish in (b"\xff\n", b"[]\n", b'{"protocol":1,"options":{"linger":"x"},"env":{}}\n', b"x" * 5000000):
+            with suppress(ConnectionError):
+                self.raw_client(rubbish).close()
+        with self.raw_client() as deaf, self.assertRaises(ConnectionError):
+            for _ in range(99):
+                deaf.sendall(b'{broken\n{"jsonrpc":"2.0","id":1,"method":"tools/list"}\n' * 999)
+                self.assertOk(self.call("list"), "Running daemons:")
+        self.assertTrue(puppet.run("pass"))
+        self.assertOk(self.call("list"), "Running daemons:")
+
+    def test_a_client_that_differs_is_told(self):
+        self.client()
+        self.assertIn("--max-lines is ignored", self.command("--share", "--max-lines", "5")[2])
+        code, _, errors = self.command("list", module=self.altered("SHARE_PROTOCOL = 1", "SHARE_PROTOCOL = 2"))
+        self.assertEqual(code, 1)
+        self.assertIn(f"kill {self.holder()}", errors)
+        self.assertIn("give --share a folder", self.command("--share", cwd="/")[2])
+
+    def test_with_no_holder_only_run_starts_one(self):
+        self.assertEqual(self.command("list"), (0, "No daemons running\n", ""))
+        for words in (["logs", "d"], ["wait"], ["stop", "d"]):
+            code, _, errors = self.command(*words)
+            self.assertEqual((code, "--share" in errors, os.path.exists(self.socket)), (1, True, False))
+        done = self.command("run", "d", "--", *py("print(sys.argv[1:]); sys.exit(3)"), "--", "-x")
+        self.assertEqual(done, (3, "['--', '-x']\n", "mcp-daemonize: d has ended (exit code 3)\n"))
+        self.assertIn("command not found", self.command("run", "d", "--", "no-such-program")[2])
+
+    def test_a_person_reads_and_waits_from_a_folder_below(self):
+        self.client()
+        self.say(self.puppet(), "one\ntwo\nERROR three\n")
+        os.mkdir(self.folder + "/src")
+        self.assertRegex(self.command("list", cwd=self.folder + "/src")[1], r"^Running daemons:\n  - d\[.*\n$")
+        self.assertEqual(self.command("logs", "d", "--tail", "2"), (0, "two\nERROR three\n", ""))
+        self.assertNotIn("two", self.command("logs", "d", "--errors", "--share", self.folder, cwd="/")[1])
+        self.assertEqual([self.command("wait", *words)[0] for words in ([], ["d", "--for", "three"], ["e"])], [1, 0, 1])
+        self.assertIn("1 unshown error", self.call("list"))
+        self.assertEqual(self.command("stop", "d")[0], 0)
+
+    def test_run_and_follow_last_through_a_restart_and_end_quietly(self):
+        command = py("print('up', os.environ['WHO']); print(end='ok? '); time.sleep(99)")
+        reset = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+        with self.launch("run", "d", "--", *command, env={**os.environ, "WHO": "me"}, **reset) as person:
+            self.addCleanup(person.kill)
+            self.assertEqual(person.stdout.read(9), "up me\nok?")
+            with self.launch("logs", "d", "-f", **reset) as follower:
+                self.assertEqual(follower.stdout.readline(), "up me\n")
+                self.current = Server("--share", self.folder)
+                self.addCleanup(self.finish, self.current)
+                pid = self.call("restart", wait_for="up").pid
+                for process in (follower, person):
+                    until(lambda process=process: process.stdout.readline() == "up me\n")
+                    process.send_signal(signal.SIGINT)
+                    self.assertEqual(process.wait(PATIENCE), 130)
+                    self.assertEqual(is_alive(pid), process is follower)
+                self.assertEqual(follower.stderr.read(), "")
+
+    def test_a_closed_pipe_ends_a_command_quietly(self):
+        for words in (["--check"], ["list"]):
+            with self.launch(*words) as process:
+                process.stdout.close()
+                self.assertEqual(process.stderr.read(), "")
+
+    @linux_only
+    def test_without_the_flag_nothing_listens(self):
+        self.serve(cwd=self.folder)
+        self.puppet()
+        ours = {os.readlink(link) for link in Path(f"/proc/{self.server.process.pid}/fd").iterdir()}
+        unix = [row.split() for row in Path("/proc/net/unix").read_text().splitlines()[1:]]
+        listeners = [row[6] for row in unix if row[3] == "00010000"] + [
+            i for *_, i in product.linux_listening_sockets()
+        ]
+        self.assertEqual(
+            (ours & {f"socket:[{inode}]" for inode in listeners}, os.path.exists(self.socket)), (set(), False)
+        )
+        self.call("stop")
 
 
 # ======================================================================================
@@ -2298,6 +2538,11 @@ class CommandLineTest(ServerTest):
         table, *lines = self.run_module("--config", "codex", *flags).stdout.splitlines()
         self.assertEqual(table, "[mcp_servers.daemonize]")
         self.assertEqual({key: json.loads(value) for key, value in (line.split(" = ") for line in lines)}, entry)
+
+    def test_config_names_the_shared_folder_for_a_desktop_host(self):
+        for host, flags in (("claude-code", ["--share"]), ("cursor", ["--share", self.folder])):
+            config = json.loads(self.run_module("--config", host, "--share").stdout)
+            self.assertEqual(config["mcpServers"]["daemonize"]["args"][1:], flags)
 
     def test_version_and_bad_flags(self):
         self.assertEqual(self.run_module("--version").stdout, f"mcp-daemonize {product.__version__}\n")

@@ -46,8 +46,8 @@ def timed(work):
     return time.perf_counter() - began
 
 
-def ready_server():
-    server = Server(site=True)
+def ready_server(*flags):
+    server = Server(*flags, site=True)
     server.request("initialize", protocolVersion="2025-11-25")
     return closing(server)
 
@@ -73,16 +73,17 @@ def writer(unit, megabytes):
     )
 
 
-def launch():
-    def ours():
-        began = time.perf_counter()
-        with ready_server():
-            return time.perf_counter() - began
+def first_answer(*flags):
+    began = time.perf_counter()
+    with ready_server(*flags):
+        return time.perf_counter() - began
 
+
+def launch():
     def bare():
         return timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS]))
 
-    compare("launch to first answer", ours, bare, 3.5, 21)
+    compare("launch to first answer", first_answer, bare, 3.5, 21)
 
 
 def capture(unit, megabytes, growth, **conditions):
@@ -118,8 +119,7 @@ def stalls():
             while not any(message["id"] == number for message in server.inbox):
                 worst.append(timed(server.sync) * 1000)
     report("a ping beside costly output", "the slowest", max(worst), 250, " ms")
-    server = Server("--max-lines", "300000", site=True)
-    with closing(server):
+    with ready_server("--max-lines", "300000") as server:
         start(server, py("print(*range(300000), sep='\\n')"), until_exit=True)
         samples = [timed(lambda: server.call("logs", tail=5)) * 1000 for _ in range(11)]
         report("logs, tail 5 of 300,000 lines", "the slowest", max(samples), 10, " ms")
@@ -246,6 +246,13 @@ def many_daemons():
     compare("ten times the daemons (6 to 60)", lambda: cycle(60), lambda: cycle(6), 11, 11)
 
 
+def sharing():
+    with tempfile.TemporaryDirectory() as folder, ready_server("--share", folder) as relay, ready_server() as plain:
+        calls = (partial(timed, partial(server.call, "list")) for server in (relay, plain))
+        compare("a call through the relay", *calls, 2, 501, " ms")
+        compare("joining a holder, against a launch", partial(first_answer, "--share", folder), first_answer, 1.2, 31)
+
+
 def exits():
     def ending(end):
         with ready_server() as server:
@@ -274,6 +281,7 @@ if __name__ == "__main__":
         list_under_flood,
         memory,
         many_daemons,
+        sharing,
         exits,
     ):
         if measure.__name__ in sys.argv or len(sys.argv) == 1:

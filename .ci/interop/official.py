@@ -22,13 +22,19 @@ class OfficialClientTest(unittest.TestCase):
     """Set VERBOSE=1 to read every reply."""
 
     mode = "auto"
+    is_shared = False
 
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory())).resolve()
         self.portal = self.enterContext(start_blocking_portal())
-        env = {"PATH": os.environ["PATH"] + ":/usr/sbin"}
-        client = Client(StdioServerParameters(command=sys.executable, args=[MODULE], env=env), mode=self.mode)
-        self.client = self.enterContext(self.portal.wrap_async_context_manager(client))
+        self.client = self.connect()
+
+    def connect(self):
+        env, flags = {"PATH": os.environ["PATH"] + ":/usr/sbin"}, ["--share", str(self.folder), "--linger", "0"]
+        server = StdioServerParameters(
+            command=sys.executable, args=[MODULE, *(flags if self.is_shared else [])], env=env
+        )
+        return self.enterContext(self.portal.wrap_async_context_manager(Client(server, mode=self.mode)))
 
     def call(self, tool, name="app", on_progress=None, **arguments):
         result = self.portal.call(

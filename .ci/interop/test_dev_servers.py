@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from official import NODE_MODULES, OfficialClientTest
 
-from test_mcp_daemonize import descendants, free_port, is_alive
+from test_mcp_daemonize import MODULE, descendants, free_port, is_alive
 
 
 class DevServerTest(OfficialClientTest):
@@ -58,13 +58,38 @@ class DevServerTest(OfficialClientTest):
         (self.folder / "node_modules").symlink_to(NODE_MODULES)
 
 
-class ViteTest(DevServerTest):
+class ViteProjectTest(DevServerTest):
     def setUp(self):
         super().setUp()
         self.node_project(dev=f"vite --port {self.port}")
         self.write("index.html", '<h1>Shop</h1><script type="module" src="/src/main.ts"></script>')
         self.write("src/main.ts", "export const total: number = 1 + 2\n")
 
+
+class SharedViteTest(ViteProjectTest):
+    is_shared = True
+
+    def person(self, *words):
+        done = subprocess.run([sys.executable, MODULE, *words], cwd=self.folder / "src", capture_output=True, text=True)
+        return done.returncode, done.stdout
+
+    def test_two_clients_and_a_person_share_it(self):
+        pid, first = self.serve("npm", "run", "dev").pid, self.client
+        self.client = second = self.connect()
+        self.assertRegex(self.serve("npm", "run", "dev"), f"^Daemon already running: pid {pid},")
+        self.assertIn(f"running, pid {pid}", self.person("list")[1])
+        self.write("src/main.ts", "export const total: number = 1 +* 2\n")
+        self.assertEqual(self.person("wait", "app", "--url", "/src/main.ts")[0], 1)
+        self.assertIn("Unexpected token", self.person("logs", "app", "--errors")[1])
+        for self.client in (first, second):
+            self.assertRegex(self.call("wait", None), r"(?s)^Errors in app.*Unexpected token")
+            self.assertRegex(self.call("wait", None), "^No daemon reacted")
+        self.assertEqual(self.person("stop", "app")[0], 0)
+        for self.client in (first, second):
+            self.assertEqual([self.call("list").count("stopped by another client") for _ in range(2)], [1, 0])
+
+
+class ViteTest(ViteProjectTest):
     def test_the_loop(self):
         self.serve("npm", "run", "dev", wait_for="ready in|error")
         self.assertIn("Shop", self.get()[1])
