@@ -19,11 +19,12 @@ test-windows: ## the same with Windows Python, under Wine
 	bash -o pipefail -c 'WINEDEBUG=-all WINEPREFIX=$(TOOLS)/wine wine $(TOOLS)/windows-python/python.exe \
 		-m unittest test_mcp_daemonize </dev/null 2>&1 | cat'
 
-lint: ## ruff on all code, mypy on the module
+lint: ## ruff on all code, mypy on the module, actionlint on the workflow
 	.ci/install lint
 	$(RUFF) check --no-cache . .ci
 	$(RUFF) format --no-cache --check . .ci
 	$(TOOLS)/lint/bin/mypy --strict --cache-dir $(TOOLS)/mypy mcp_daemonize.py
+	$(TOOLS)/actionlint/bin/actionlint .github/workflows/test.yml
 
 interop: ## official clients, the MCP schemas, real dev servers, recorded logs, installs
 	.ci/install interop

@@ -15,12 +15,18 @@ over what they read: the daemons' state lives on the main thread (see `Loop`), a
 
 from __future__ import annotations
 
+import os
+import sys
+
+if __name__ == "__main__":  # a project's own queue.py or socket.py, beside us or on PYTHONPATH, must not be imported
+    THEIRS = [os.path.dirname(os.path.realpath(__file__)), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    sys.path.sort(key=lambda folder: os.path.realpath(folder) in map(os.path.realpath, THEIRS))
+
 # Modules that only some paths need are imported there, to keep launch fast and memory low.
 import codecs
 import errno
 import json
 import marshal
-import os
 import queue
 import re
 import select
@@ -28,7 +34,6 @@ import signal
 import stat
 import struct
 import subprocess
-import sys
 import threading
 import time
 from bisect import bisect
@@ -69,7 +74,7 @@ MAX_REPLY_BYTES = 8000  # the most that every host passes to the model whole
 MAX_NOTICE_BYTES = 2600
 ONE_NOTICE_BYTES = 820  # a line that holds the longest name and a cause
 ONE_REMARK_BYTES = 100  # a line on what was left out
-MIN_SHARE_BYTES = 1600  # for one daemon's news: its name twice, and a few lines
+MIN_SHARE_BYTES = 2000  # for one daemon's news: its name twice, and a few lines
 MAX_NAME_CHARS = 128
 MAX_PATTERN_CHARS = 2000
 MAX_RUNNING = 64
@@ -990,6 +995,7 @@ class Talk:
         self.unfinished = ""
         self.announcements: dict[str, float] = {}  # when each program whose last word is a reload said that
         self.reloaded_at = -NEVER
+        self.is_full_screen = False
         self.is_working = False  # from a reload to its result or error
         self.fresh_at = time.time()  # by the calendar: when it last took up the source files, as far as we know
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port
@@ -998,8 +1004,10 @@ class Talk:
     def key(text: str) -> str:
         return " ".join(re.findall(r"\b[^\W\d]+\b", text[:MAX_SHAPE_CHARS]))
 
-    def note_urls(self, data: bytes) -> None:
-        for scheme, port in re.findall(r"\b(https?|ssl)://[^\s/]{1,99}:(\d{1,5})\b", plain(data)):
+    def notice(self, data: bytes) -> None:
+        self.is_full_screen = self.is_full_screen or bool(re.search(rb"\x1b\[\?(?:1049|1047|47)h", data))
+        urls = plain(data) if b"://" in data else ""
+        for scheme, port in re.findall(r"\b(https?|ssl)://[^\s/]{1,99}:(\d{1,5})\D", urls):
             if len(self.schemes) < MAX_RUNNING:
                 self.schemes.setdefault(int(port), "http" if scheme == "http" else "https")
 
@@ -1214,10 +1222,13 @@ def reap(leader: int) -> tuple[int | None, bool]:
 class Keeper:
     """Follows a tree until it is empty. A stop is SIGINT, then SIGTERM at `term_at`, then SIGKILL at `kill_at`."""
 
-    def __init__(self, leader: int, adopts: bool, stop_timeout: float) -> None:
+    def __init__(self, leader: int, stdin: int, adopts: bool, stop_timeout: float) -> None:
         self.leader, self.adopts, self.stop_timeout = leader, adopts, stop_timeout
+        self.terminal = stdin if os.isatty(stdin) else None
         self.members: dict[int, Process] = {}
         self.must_stop = self.leader_gone = False
+        self.is_signalled = False  # by someone who has signalled us, and so probably every descendant
+        self.give_up_at = NEVER
         self.look_at = self.term_at = self.kill_at = NEVER
 
     def due_at(self) -> float:
@@ -1239,7 +1250,11 @@ class Keeper:
             report("exited", code)
         if is_due and self.must_stop:
             self.escalate(time.monotonic())
-        return True
+        if time.monotonic() < self.give_up_at:
+            return True
+        report("refused", next(iter(self.members), self.leader))
+        report("gone")
+        return False
 
     def look(self) -> None:
         table = process_table()
@@ -1251,7 +1266,8 @@ class Keeper:
 
     def escalate(self, now: float) -> None:
         if self.term_at == self.kill_at == NEVER:
-            self.interrupt()
+            if not self.is_signalled:
+                self.interrupt()
             self.term_at = now + self.stop_timeout
         if self.term_at < NEVER and self.leader_gone:
             self.term_at = min(self.term_at, now + WORKER_TIMEOUT)  # children of `cmd &` ignore SIGINT
@@ -1262,23 +1278,36 @@ class Keeper:
             self.term_at, self.kill_at = NEVER, now + min(KILL_TIMEOUT, self.stop_timeout)
         elif now >= self.kill_at:
             report("forced", "SIGKILL")
-            send_signal(whole_groups(self.members), signal.SIGKILL)
+            is_reached = send_signal(whole_groups(self.members), signal.SIGKILL)
+            self.give_up_at = NEVER if is_reached else min(self.give_up_at, now + WORKER_POLL)  # a sandbox, or sudo
             self.kill_at = now + STOP_POLL  # again and again: a process may fork as we look
 
     def interrupt(self) -> None:
         """One SIGINT, as Ctrl-C gives; to many servers a second means "skip the clean-up"."""
+        groups = {self.leader}
+        try:
+            if self.terminal is not None:  # an interactive shell gives the foreground to the job that it runs
+                groups.add(os.tcgetpgrp(self.terminal))
+        except OSError:
+            pass  # the terminal has been hung up
         # Workers that a living master has moved out of the group are that master's to stop.
         targets = [
-            -self.leader if process.group == self.leader else pid
+            -process.group if process.group in groups else pid
             for pid, process in self.members.items()
-            if process.group == self.leader or process.parent not in self.members
+            if process.group in groups or process.parent not in self.members
         ]
         send_signal(targets, signal.SIGINT)
         send_signal(targets, signal.SIGCONT)
 
 
-def catch_signals() -> int:
+def prepare_keeper() -> int:
     """Returns a pipe from which the numbers of the signals that we get can be read."""
+    if HOST_SIGNALS_DESCENDANTS:
+        if os.fork():
+            os._exit(0)
+        os.setsid()
+    if not HAS_PROC:
+        import subprocess  # noqa: F401 (now, since an upgrade may have removed it by the time of the stop)
     signals, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -1304,11 +1333,11 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
     stdin, stdout, server_input, server_output = ends
     for descriptor in ends:
         os.set_inheritable(descriptor, False)
-    signals, adopts = catch_signals(), adopt_orphans()
-    report("ready", int(adopts))
+    signals, adopts = prepare_keeper(), adopt_orphans()
+    report("ready", int(adopts), os.getpid())
     if read_some(0, 1) != b"g":
         return
-    keeper, sources = Keeper(launch(*spec, stdin, stdout), adopts, stop_timeout), [signals, 0]
+    keeper, sources = Keeper(launch(*spec, stdin, stdout), stdin, adopts, stop_timeout), [signals, 0]
     report("started", keeper.leader)
     if not os.isatty(stdin):
         os.close(stdin)  # so that a write fails once the daemon has closed its input
@@ -1317,7 +1346,7 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
         for source in select.select(sources, [], [], timeout)[0]:
             data = read_some(source, 1 if source == 0 else MIB)
             if source == signals and any(number != signal.SIGCHLD for number in data):
-                keeper.must_stop = True
+                keeper.must_stop = keeper.is_signalled = True
             elif source == 0 and data == b"e":
                 os.close(server_input)
             elif source == 0:
@@ -1334,9 +1363,15 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
 WINDOWS = os.name == "nt"
 HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 HAS_SUBREAPER = sys.platform == "linux"
+# opencode ends by sending SIGTERM to every descendant, workers and all. So there, keepers leave our descendants.
+# Elsewhere they stay our children, since a container may have no init to reap them.
+HOST_SIGNALS_DESCENDANTS = "OPENCODE" in os.environ
 PYTHON = os.path.realpath(sys.executable)  # past a virtual environment, which may be deleted under us
 
-KEEPER_GLOBALS = "HAS_PROC HAS_SUBREAPER PROGRAM_TIMEOUT WORKER_TIMEOUT KILL_TIMEOUT STOP_POLL WORKER_POLL NEVER MIB"
+KEEPER_GLOBALS = (
+    "HAS_PROC HAS_SUBREAPER HOST_SIGNALS_DESCENDANTS NEVER MIB"
+    " PROGRAM_TIMEOUT WORKER_TIMEOUT KILL_TIMEOUT STOP_POLL WORKER_POLL"
+)
 KEEPER_BOOT = (  # `_signal` is `signal` without the enums, which take longer to import than all the rest
     "import marshal, os, select, _signal as signal, sys, time;"
     "source, constants, arguments = marshal.load(sys.stdin.buffer);"
@@ -1357,7 +1392,8 @@ def start_thread(work: Callable[[], object]) -> threading.Thread:
 
 
 def interpreter() -> str:
-    return PYTHON
+    """An upgrade may have removed ours, and left the link by which we were started pointing to its successor."""
+    return PYTHON if os.path.exists(PYTHON) else sys.executable
 
 
 def user_environment() -> dict[str, str]:
@@ -1367,6 +1403,10 @@ def user_environment() -> dict[str, str]:
         with open("/proc/self/environ", "rb") as original:
             if b"\0LC_CTYPE=" not in b"\0" + original.read():
                 del env["LC_CTYPE"]  # added under the C locale
+    if "PYENV_HOOK_PATH" in env and "PATH" in env:  # pyenv's shim has pinned every `python` to the version that runs us
+        added = r"^(?:[^:]*/versions/[^:]+/bin:)?(?:[^:]*/(?:libexec|plugins/[^:/]+/bin):)*"
+        env = {key: value for key, value in env.items() if key not in ("PYENV_VERSION", "PYENV_DIR", "PYENV_HOOK_PATH")}
+        env["PATH"] = re.sub(added, "", env["PATH"])
     return env
 
 
@@ -1386,8 +1426,17 @@ class Spec(NamedTuple):
     def program_is_in(self, folders: Iterable[str]) -> bool:
         return any(os.path.isfile(os.path.join(self.workdir, folder, self.command[0])) for folder in folders)
 
+    def program_exists(self) -> bool:
+        return self.program_is_in([""] if os.path.dirname(self.command[0]) else os.get_exec_path(self.environment()))
+
     def environment(self) -> dict[str, str]:
-        env = {"PYTHONUNBUFFERED": "1", "NO_COLOR": "1", **self.inherited, "PWD": self.workdir}
+        # Astro detaches and logs to a file when it detects an agent, unless it takes itself to have done so.
+        env = {"PYTHONUNBUFFERED": "1", "NO_COLOR": "1", "ASTRO_DEV_BACKGROUND": "1"}
+        if not self.pty:  # on a terminal, this would take bare `vitest` out of its watch mode
+            env["AI_AGENT"] = "mcp-daemonize"  # Vite prints the browser's errors only for an agent
+        if WINDOWS:  # where Python would write to a pipe in the ANSI code page
+            env["PYTHONIOENCODING"] = "utf-8"
+        env.update(self.inherited, PWD=self.workdir)
         if "FORCE_COLOR" in {**env, **self.env} and "NO_COLOR" not in self.inherited:
             del env["NO_COLOR"]  # the caller has chosen, and Node warns when it sees both
         if self.pty:
@@ -1412,24 +1461,34 @@ class Usage(NamedTuple):
     is_suspended: bool = False
 
 
+class Streams(NamedTuple):
+    file: str = ""  # that one of a tree's processes has as its stdout
+    is_reading: bool | None = None  # whether one is blocked on our input; None where we cannot tell
+
+
 class LineTooLong(Exception):
     """A terminal would drop the end of this input. The argument is the most bytes that it takes."""
 
 
 # A tree's `events()` blocks, so it runs on a reader thread. It yields output as bytes, and else:
-#   ["ready", whether detached children are tracked]    all is set, and `begin()` will run the command
+#   ["ready", whether detached children are tracked, the keeper's pid?]    `begin()` will run the command
 #   ["started", pid] or ["failed", errno]
 #   ["exited", code]    the leader has ended and left others behind
 #   ["forced", how]     the stop needed more than an interrupt
+#   ["refused", pid]    the system let none of our signals through, so we have given up
 #   ["lost"]            the keeper was killed
 #   ["gone", code?]     always last: the tree is empty and its output has been read
 Event = Any
 
 
+FD_SETSIZE = 1024  # `select` takes no higher descriptor, and on macOS `poll` takes no terminal
+
+
 class ProcessTable:
     """The machine's processes at one moment, read only as far as is needed."""
 
-    def __init__(self, earlier: ProcessTable | None) -> None:
+    def __init__(self, earlier: ProcessTable | None, listeners: list[Listener]) -> None:
+        self.listeners = listeners
         self.pids = set(filter(str.isdigit, os.listdir("/proc"))) if HAS_PROC else set()
         # Only a tree with a parent of a newcomer can have grown, and walking the others is most of a look's cost.
         newcomers = read_processes(map(int, self.pids - earlier.pids)) if earlier else {}
@@ -1437,7 +1496,8 @@ class ProcessTable:
 
     @cached_property
     def rows(self) -> dict[int, Process]:
-        return {} if WINDOWS else process_table()
+        # Where a sandbox blocks `ps`, a listener's session still tells whose it is.
+        return {} if WINDOWS else process_table() or {listener.pid: Process(0, 0) for listener in self.listeners}
 
 
 class PosixTree:
@@ -1448,10 +1508,13 @@ class PosixTree:
     def __init__(self, spec: Spec, stop_timeout: float) -> None:
         import socket
 
+        if not spec.program_exists():  # found out now, while a run that this would replace is still well
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), spec.command[0])
         env = {os.fsencode(key): os.fsencode(value) for key, value in spec.environment().items()}
         encoded = (list(map(os.fsencode, spec.command)), os.fsencode(spec.workdir), env)
-        self.pty, self.capacity = spec.pty, 65536
-        self.leader, self.adopts = 0, False
+        self.pty, self.capacity, self.last_bytes = spec.pty, 65536, b""
+        self.leader = self.session = 0  # the keeper leads the session
+        self.adopts = False
         with ExitStack() as ours, ExitStack() as theirs:
             self.socket, far_socket = socket.socketpair()
             ours.enter_context(self.socket)
@@ -1471,9 +1534,11 @@ class PosixTree:
                 stdout = theirs.enter_context(open(write_end, "wb", 0))
                 self.output = ours.enter_context(open(read_end, "rb", 0))
             ends = [file.fileno() for file in (stdin, stdout, self.input, self.output)]
+            if max(ends) >= FD_SETSIZE - 1:  # input takes one more
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             # It gets none of our standard streams: the host waits until every copy of those is closed.
             self.keeper = subprocess.Popen(
-                [PYTHON, "-I", "-S", "-B", "-c", KEEPER_BOOT, "mcp-daemonize keeper"],
+                [interpreter(), "-I", "-S", "-B", "-c", KEEPER_BOOT, "mcp-daemonize keeper"],
                 stdin=far_socket.fileno(),
                 stdout=stdout,
                 stderr=stdout,
@@ -1500,7 +1565,9 @@ class PosixTree:
             self.socket.sendall(marshal.dumps(self.orders))
         del self.orders  # it holds a whole environment
         event = self.receive() or ["failed", errno.ECHILD]
-        self.adopts = event == ["ready", 1]
+        self.adopts, self.session = event[1:] if event[0] == "ready" else (False, 0)
+        if HOST_SIGNALS_DESCENDANTS:
+            self.keeper.wait()  # only the half that forked
         news = self.socket.fileno()
         while event and event[0] != "gone":
             self.leader = event[1] if event[0] == "started" else self.leader
@@ -1517,12 +1584,12 @@ class PosixTree:
         yield event or ["gone"]
 
     def kill_remains(self) -> None:
-        """The dead keeper is still our unreaped child, so the id of its session cannot have been reused."""
+        """The id of a session is not reused while it has members, or while its dead leader is our unreaped child."""
         members: dict[int, Process] = {}
         while table := process_table():
-            members = tree_members(table, self.keeper.pid, members)
-            send_signal(whole_groups(members), signal.SIGKILL)
-            if all(process.state == b"Z" for process in members.values()):
+            members = tree_members(table, self.session, members)
+            is_reached = send_signal(whole_groups(members), signal.SIGKILL)
+            if not is_reached or all(process.state == b"Z" for process in members.values()):
                 return
             time.sleep(STOP_POLL)
         send_signal([-self.leader], signal.SIGKILL)
@@ -1534,6 +1601,11 @@ class PosixTree:
 
     def read(self) -> bytes:
         chunk = read_some(self.output.fileno(), self.capacity)
+        if self.pty:
+            recent, self.last_bytes = self.last_bytes + chunk, (self.last_bytes + chunk)[-3:]  # a query may be split
+            if queries := recent.count(b"\x1b[6n"):  # IPython and others ask where the cursor is, and wait
+                with suppress(OSError):
+                    os.write(self.output.fileno(), b"\x1b[1;1R" * min(queries, ROWS))
         if self.capacity < MIB and len(chunk) > self.capacity // 2 and HAS_PROC:
             import fcntl
 
@@ -1580,7 +1652,7 @@ class PosixTree:
             self.socket.send(order)
 
     def usage(self, table: ProcessTable, earlier: Usage | None) -> Usage:
-        keeper = self.keeper.pid
+        keeper = self.session
         if HAS_PROC and self.adopts and os.path.exists(f"/proc/{keeper}/task/{keeper}/children"):
             is_unchanged = earlier and not table.parents & {keeper, *earlier.pids}
             members = read_processes(earlier.pids if earlier and is_unchanged else self.descendants(keeper))
@@ -1588,6 +1660,20 @@ class PosixTree:
             members = tree_members(table.rows, keeper, {})
         cpu, states = sum(process.cpu for process in members.values()), {process.state for process in members.values()}
         return Usage(list(members), cpu, b"R" in states, b"T" in states)
+
+    def streams(self) -> Streams:
+        """Only Linux shows these."""
+        files, is_reading = [], False if HAS_PROC else None
+        for pid in self.descendants(self.session)[:MAX_RUNNING] if HAS_PROC and self.leader else ():
+            with suppress(OSError):
+                files += [os.readlink(f"/proc/{pid}/fd/1")] if os.path.isfile(f"/proc/{pid}/fd/1") else []
+                with open(f"/proc/{pid}/syscall") as file:  # `read` is 0 on x86-64, and 63 on ARM
+                    is_in_read = file.read().startswith(("0 0x0 ", "63 0x0 "))
+                is_ours = not self.input.closed and os.path.samestat(
+                    os.stat(f"/proc/{pid}/fd/0"), os.fstat(self.input.fileno())
+                )
+                is_reading = is_reading or (is_in_read and is_ours)
+        return Streams(next(iter(files), ""), is_reading)
 
     @staticmethod
     def descendants(keeper: int) -> list[int]:
@@ -1670,7 +1756,7 @@ def address_of(listener: Listener) -> str:
     return "127.0.0.1" if listener.host in ("0.0.0.0", "::") else listener.host
 
 
-CREATE_SUSPENDED, DETACHED_PROCESS, CREATE_NO_WINDOW = 0x4, 0x8, 0x08000000
+CREATE_SUSPENDED, CREATE_NO_WINDOW = 0x4, 0x08000000
 JOB_ACCOUNTING, JOB_PROCESS_ID_LIST, JOB_EXTENDED_LIMITS, JOB_KILL_ON_CLOSE = 1, 3, 9, 0x2000
 WINDOWS_AF_INET, WINDOWS_AF_INET6, TCP_TABLE_OWNER_PID_LISTENER = 2, 23, 3
 
@@ -1776,9 +1862,16 @@ class WindowsTree:
             if code is None and (code := self.leader.poll()) is not None:
                 self.queue.put(["exited", code])
             if (self.stop_asked or code) and force_at == NEVER:
-                helper = [PYTHON, "-I", "-S", "-c", self.CTRL_C, str(self.leader.pid if code is None else pids[-1])]
+                helper = [
+                    interpreter(),
+                    "-I",
+                    "-S",
+                    "-c",
+                    self.CTRL_C,
+                    str(self.leader.pid if code is None else pids[-1]),
+                ]
                 failed = subprocess.run(
-                    helper, input=b"", capture_output=True, creationflags=DETACHED_PROCESS
+                    helper, input=b"", capture_output=True, creationflags=CREATE_NO_WINDOW
                 ).returncode
                 force_at = time.monotonic() + (0 if failed else self.stop_timeout)
                 self.input.close()  # or cmd.exe would wait for an answer to "Terminate batch job?"
@@ -1811,6 +1904,9 @@ class WindowsTree:
         account = ctypes.create_string_buffer(48)
         windows_api().QueryInformationJobObject(self.job, JOB_ACCOUNTING, account, len(account), None)
         return Usage(self.pids(), sum(struct.unpack_from("2q", account)) / 1e7)  # user and kernel, in 100 ns
+
+    def streams(self) -> Streams:
+        return Streams()
 
     def pids(self) -> list[int]:
         import ctypes
@@ -1950,6 +2046,12 @@ def prepare_server() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.set_blocking(0, True)  # or a pause in either pipe would look like its end
         os.set_blocking(1, True)
+        for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+            with suppress(OSError):
+                if descriptor > 2 and os.get_inheritable(
+                    descriptor
+                ):  # leaked to us; it would crowd ours past FD_SETSIZE
+                    os.close(descriptor)
 
 
 def stdout_closed() -> Iterator[None]:
@@ -2292,8 +2394,8 @@ class Output:
 
     def listen(self, after: int, size: int) -> None:
         log = self.log
-        if self.allowance > 0 and log.total > after and b"://" in (data := b"\n".join(log.held(after, log.total))):
-            self.talk.note_urls(data)
+        if self.allowance > 0:
+            self.talk.notice(b"\n".join(log.held(after, log.total + 1)))
         if self.allowance > 0 and log.total - after <= ROWS and size <= MAX_RAW_LINE_BYTES:
             self.talk.hear(log.lines(after), log.total + 1)
         else:
@@ -2357,6 +2459,7 @@ class Daemon:
         self.code: int | None = None  # the leader's; negative for a signal
         self.forced = ""  # the most force that stopping it took
         self.keeper_lost = False
+        self.survivor = 0  # a process that the system would not let us signal
         self.stopped_by: object = None  # a token that means something to the one who asked
         self.is_restarting = False  # stopped to make way for a new run
         self.listed = True
@@ -2392,6 +2495,8 @@ class Daemon:
             self.state, self.errno = State.STOPPING, values[0]
         elif kind == "forced":
             self.forced = values[0]
+        elif kind == "refused":
+            self.survivor = values[0]
         elif kind == "lost":
             self.state, self.keeper_lost = State.STOPPING, True
         elif values:
@@ -2457,7 +2562,7 @@ class Survey:
         self.taken_at, self.look = time.monotonic(), look
         # Listeners first, so that no owner of one is too young to be among the processes.
         listeners = [] if look is Look.PROCESSES else find_listeners()
-        self.table: ProcessTable = ProcessTable(earlier.table if earlier else None)
+        self.table: ProcessTable = ProcessTable(earlier.table if earlier else None, listeners)
         before = earlier.usages if earlier else {}
         self.usages: dict[Daemon, Usage] = {
             daemon: daemon.tree.usage(self.table, before.get(daemon)) for daemon in daemons
@@ -2476,11 +2581,13 @@ class Survey:
     def on(self, port: int) -> list[Listener]:
         return [listener for listener in self.listeners if listener.port == port]
 
-    def rivals(self, listener: Listener) -> list[Listener]:
-        """Others' sockets that take connections meant for this one. On macOS, `*:P` can bind beside `127.0.0.1:P`."""
-        owner, address = self.owners.get(listener.pid), address_of(listener)
-        others = [other for other in self.on(listener.port) if self.owners.get(other.pid) is not owner]
-        return [other for other in others if other.host in (address, listener.host)]
+    def not_of(self, daemon: Daemon | None) -> list[Listener]:
+        return [listener for listener in self.listeners if self.owners.get(listener.pid) is not daemon]
+
+    def has_rival(self, listener: Listener) -> bool:
+        """Whether another's socket takes connections meant for it. On macOS, `*:P` can bind beside `127.0.0.1:P`."""
+        hosts, others = (address_of(listener), listener.host), self.not_of(self.owners.get(listener.pid))
+        return any(other.port == listener.port and other.host in hosts for other in others)
 
 
 class Order(NamedTuple):
@@ -2544,8 +2651,10 @@ class Registry:
                 self.daemons[name] = daemon
             yield from daemon.leave(State.PREPARING)
             if old and daemon.running:
-                old.is_restarting = old.running
+                was_running = old.is_restarting = old.running
                 yield from old.stop(asker)
+                if was_running and old.survivor:
+                    raise OSError(f"the system refuses our signals to its previous run, pid {old.survivor}")
             busy_ports = {listener.port for listener in (yield from self.survey([], Look.PORTS)).listeners}
             check()  # again: the stop took time, in which a link may have come to lead elsewhere
             if daemon.running:
@@ -2564,10 +2673,12 @@ class Registry:
 
     def survey(self, daemons: Iterable[Daemon], look: Look, earlier: Survey | None = None) -> Steps[Survey]:
         living = [daemon for daemon in daemons if daemon.pid and daemon.state is not State.GONE]
+        survey = None
         if look is Look.STRANGERS or looks_run_programs():
-            survey = yield from self.loop.in_thread(partial(Survey, living, look, earlier))
-        else:  # quick here, where a thread would queue for the interpreter behind a flood at every file it reads
-            survey = Survey(living, look, earlier)
+            with suppress(BlockingIOError):  # no thread is to be had
+                survey = yield from self.loop.in_thread(partial(Survey, living, look, earlier))
+        # Else it is quick, and a thread would queue for the interpreter behind a flood at every file it reads.
+        survey = survey or Survey(living, look, earlier)
         for daemon in living if look is not Look.PROCESSES else ():
             daemon.busy_ports &= {listener.port for listener in survey.listeners}
         return survey
@@ -2926,7 +3037,7 @@ class Answers(Condition):
         survey = self.watch.survey
         accepted = [listener for listener in survey.on(port) if listener in self.daemon.accepted]
         listener = survey.of(self.daemon).get(port) or next(iter(accepted), None)
-        return listener if listener and not survey.rivals(listener) else None
+        return listener if listener and not survey.has_rival(listener) else None
 
     def send(self, listener: Listener) -> None:
         url = self.url._replace(scheme=self.url.scheme or self.facts.talk.schemes.get(listener.port, "http"))
@@ -3117,6 +3228,9 @@ class Reader:
 # ======================================================================================
 # Tools: their arguments, their replies, and the table that ties them together
 # ======================================================================================
+
+
+REFUSALS = (OSError, UnicodeError, ImportError)  # the last when Python has been upgraded under us
 
 
 class Failure(Exception):
@@ -3322,6 +3436,8 @@ def signal_name(number: int) -> str:
 def ending(daemon: Daemon) -> str:
     if daemon.keeper_lost:
         return "its keeper process was killed, so its process group was ended with signal SIGKILL"
+    if daemon.survivor:
+        return f"the system refuses our signals, so pid {daemon.survivor} is still running and no longer followed"
     if daemon.code is None:
         return "not gone yet"
     return f"exit code {daemon.code}" if daemon.code >= 0 else f"signal {signal_name(-daemon.code)}"
@@ -3370,16 +3486,19 @@ def path_used(spec: Spec) -> str:
 
 def spawn_problem(error: Exception, spec: Spec) -> str:
     program = spec.command[0]
+    if isinstance(error, (ChildProcessError, ImportError)) or not os.path.exists(interpreter()):
+        advice = "If Python was upgraded or removed, reconnect this MCP server."
+        return f"its keeper, {one_line(PYTHON)} -I -S, could not run the command. {advice}"
+    if isinstance(error, UnicodeEncodeError):  # its own message would quote a value of env
+        return f"the server's locale ({error.encoding}) cannot encode its command, workdir or env"
     if not isinstance(error, OSError) or error.filename != program:
         return one_line(error, 600)
-    if isinstance(error, ChildProcessError):
-        return f"its keeper, {one_line(PYTHON)} -I -S, exited before it could run the command"
     problem = f"cannot run {one_line(program)}: {error.strerror}."
     if isinstance(error, PermissionError):
         return f"{problem} It is not executable, or the workdir cannot be entered."
     if not isinstance(error, FileNotFoundError):
         return problem
-    if spec.program_is_in([""] if os.path.dirname(program) else os.get_exec_path(spec.environment())):
+    if spec.program_exists():
         return f"{problem} The file exists, so check its #! line, and that its line endings are not CRLF."
     return f"command not found: {one_line(program)}. {local_program(spec, [program])}{path_used(spec)}"
 
@@ -3412,6 +3531,10 @@ HTTP_PROBLEMS = {
     "not HTTP": "the answer is not HTTP",
     "no TLS": "it does not speak TLS; try http://",
 }
+NOT_A_TERMINAL = (
+    "Its input is a pipe, not a terminal: Ctrl-C, Ctrl-D and arrows are mere bytes there, and shortcuts may be off."
+    " For those, start it with pty: true."
+)
 INPUT_PROBLEMS = {
     Input.BEHIND: "it has not read the earlier input yet",
     Input.ENDED: "its input was ended",
@@ -3451,11 +3574,24 @@ class Reply:
         return self.say(*other.lines)
 
 
+def blind_spots(daemon: Daemon) -> Iterator[str]:
+    """Why a running daemon's log may not be all that it has to say."""
+    log, (file, is_reading) = daemon.output.log, daemon.tree.streams()
+    if daemon.output.talk.is_full_screen:
+        yield "It draws a full screen, of which rows and errors are lost here: run it in its plain or no-TUI mode."
+    if file:
+        yield f"Some of its output goes to {one_line(file, 300)}, and is not seen here: read that file too."
+    elif not daemon.spec.pty and log.total == daemon.after and not log.lines(daemon.after):
+        buffers = "If it buffers on a pipe, stop it and start it with pty: true."
+        reads = "If it is waiting for input, use daemonize_input."
+        hints = {True: "It is waiting for input: use daemonize_input.", False: buffers, None: f"{reads} {buffers}"}
+        yield f"No output yet. {hints[is_reading]}"
+
+
 def footer(daemon: Daemon, since: int) -> str:
-    log, line = daemon.output.log, f"[{daemon.name} {state_of(daemon)}; since={since}]"
-    if daemon.running and not daemon.spec.pty and log.total == daemon.after and not log.lines(daemon.after):
-        return f"No output yet. If it buffers on a pipe, stop it and start it with pty: true.\n{line}"
-    return line
+    return "\n".join(
+        [*(blind_spots(daemon) if daemon.running else ()), f"[{daemon.name} {state_of(daemon)}; since={since}]"]
+    )
 
 
 def dropped_remark(log: Log, after: int) -> list[Row]:
@@ -3784,6 +3920,8 @@ def errors_remark(result: Result) -> str:
 def state_remarks(result: Result) -> Iterator[str]:
     if result.daemon.running and result.is_busy:
         yield "It is still busy, so more may come."
+    if result.outcome is Outcome.TIMED_OUT and {"port", "url"} & set(result.unmet) and not result.survey.listeners:
+        yield "No process is seen to listen at all. If it does, ports are hidden here (WSL 1, no lsof): use wait_for."
     if result.daemon.running and result.is_at_question:
         yield "It may be waiting for input: answer with daemonize_input."
 
@@ -3792,6 +3930,7 @@ def contested_ports(result: Result) -> set[int]:
     """The port that was asked for, or that the daemon failed over, if someone else may have it."""
     log, spec, port = result.daemon.output.log, result.daemon.spec, result.asked.get("port") or result.url_port
     ports = {port} if port and (result.outcome is not Outcome.MET or result.foreign) else set()
+    ports.update({other.port for other in result.survey.not_of(result.daemon)} & set(result.survey.of(result.daemon)))
     if result.outcome in (Outcome.ENDED, Outcome.ERRORS):
         lines = log.lines(max(result.baseline.after, log.total - EXCERPT_LINES))
         clash = " ".join(text for _, text in lines if re.search(r"(?i)EADDRINUSE|\b(?:port|address)\b.*\bin use", text))
@@ -3805,12 +3944,18 @@ def contested_ports(result: Result) -> set[int]:
 
 def holder_remarks(result: Result, ports: set[int], survey: Survey) -> Iterator[str]:
     doubt = " This daemon does not hold it, so the service may not be ready." if result.foreign else ""
-    for port in sorted(port for port in ports if survey.on(port) and port not in survey.of(result.daemon))[:3]:
-        pid = max(listener.pid for listener in survey.on(port))
+    others = survey.not_of(result.daemon)
+    for port in sorted(ports & {listener.port for listener in others})[:3]:
+        pid = max(listener.pid for listener in others if listener.port == port)
+        both = (
+            " This daemon listens there too, but a request may reach the other."
+            if port in survey.of(result.daemon)
+            else ""
+        )
         who = f"daemon {survey.owners[pid].name}" if pid in survey.owners else "another process"
         process = survey.processes.get(pid) if pid else None
-        program = f" ({one_line(os.fsdecode(process.name), 60)})" if process else ""
-        yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{doubt}"
+        program = f" ({one_line(os.fsdecode(process.name), 60)})" if process and process.name else ""
+        yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{both or doubt}"
 
 
 # ---- The reply to a wait with no name
@@ -3842,7 +3987,10 @@ def brief_state(result: Result) -> str:
     daemon, is_busy = result.daemon, result.is_busy and result.daemon.running
     error = "" if has_errors(result) else standing_error(daemon)
     details = ["still busy" if is_busy else "", SUSPENDED if result.survey.usage_of(daemon).is_suspended else ""]
-    details = list(filter(None, [*details, error and f"still has {error}"]))
+    file = daemon.tree.streams().file if daemon.running and not has_news(result) else ""
+    details = list(
+        filter(None, [*details, file and f"its output goes to {one_line(file)}", error and f"still has {error}"])
+    )
     return f"{daemon.name} ({'; '.join(details)})" if details else daemon.name
 
 
@@ -3894,6 +4042,8 @@ class Tools:
             reply = Reply().fail(str(failure))
         except Runaway:
             reply = Reply().fail(RUNAWAY)
+        except REFUSALS as error:
+            reply = Reply().fail(f"the system refused this call: {one_line(error, 600)}")
         except Unfinished as name:
             is_closing = self.loop.closing_at < NEVER and not self.is_shared
             why = "the server is closing, which stops it" if is_closing else "that goes on"
@@ -3964,11 +4114,14 @@ class Tools:
         daemons = [daemon for daemon in daemons if daemon.running and self.loop.closing_at == NEVER][:3]
         places = [(daemon.spec.workdir, daemon.output.talk.fresh_at) for daemon in daemons]
         advice = "a server that does not reload by itself needs daemonize_restart"
-        return [
-            f"{one_line(file)} was changed after {one_line(daemon.name)} last loaded: {advice}."
-            for daemon, file in zip(daemons, (yield from self.loop.in_thread(look)))
-            if file
-        ]
+        with suppress(*REFUSALS):  # a note is not worth a failed call
+            pairs = zip(daemons, (yield from self.loop.in_thread(look)))
+            return [
+                f"{one_line(file)} was changed after {one_line(daemon.name)} last loaded: {advice}."
+                for daemon, file in pairs
+                if file
+            ]
+        return []
 
     def start(self, name: str, command: list[str], workdir: str, **asked: Any) -> Steps[Reply]:
         def steps() -> Steps[tuple[Daemon, bool]]:
@@ -4018,7 +4171,7 @@ class Tools:
         order = Order(name, spec, asked, partial(self.check, name, spec), restart, self.reader.token)
         try:
             return (yield from self.registry.launch(order))
-        except (OSError, UnicodeError) as error:
+        except REFUSALS as error:
             raise Failure(f"failed to start daemon {name}: {spawn_problem(error, spec)}") from None
 
     def await_start(self, daemon: Daemon, asked: Json, is_new: bool, *notes: str) -> Steps[Reply]:
@@ -4097,7 +4250,9 @@ class Tools:
             return with_output(reply, daemon, before.after, FEW_LINES)
         result = yield from self.await_one(self.facts(daemon, baseline, {}), [Pauses], time.monotonic() + INPUT_TIMEOUT)
         success = "Input sent." if result.outcome is Outcome.MET else "Input sent; no output has followed yet."
-        return (yield from self.report(result, Wording(success, f"input was sent to daemon {name}"), before.after))
+        is_keys = re.search(r"[\x03\x04\x1a\x1b\x1c]", text) or result.outcome is not Outcome.MET
+        wording, note = Wording(success, f"input was sent to daemon {name}"), NOT_A_TERMINAL if is_keys else ""
+        return (yield from self.report(result, wording, before.after, "" if daemon.spec.pty else note))
 
     def stop(self, name: str) -> Steps[Reply]:
         def steps() -> Steps[tuple[Daemon, bool, int]]:
@@ -4108,6 +4263,8 @@ class Tools:
             return daemon, was_running, total
 
         daemon, was_running, after = yield from self.registry.in_turn(name, steps())
+        if daemon.survivor:
+            raise Failure(f"failed to stop daemon {name}: {ending(daemon)}.")
         head = "Daemon stopped successfully" if was_running else "Daemon already stopped"
         if was_running and daemon.forced:
             head += f", by force: it took {daemon.forced}"
@@ -4187,6 +4344,7 @@ class Tool(NamedTuple):
     optional: tuple[str, ...]
     description: str
     read_only: bool = False
+    is_in_the_loop: bool = False
     unlisted: tuple[str, ...] = ()  # parsed, though the schema does not offer them
 
     def parse(self, given: dict[str, object]) -> dict[str, object]:
@@ -4219,7 +4377,8 @@ class Tool(NamedTuple):
         schema = {key: value for key, value in schema.items() if value}
         description = f"{self.description} {policy if 'command' in self.required else ''}".rstrip()
         annotations = {"readOnlyHint": self.read_only}
-        return {"name": name, "description": description, "inputSchema": schema, "annotations": annotations}
+        meta = {"_meta": {"anthropic/alwaysLoad": True}} if self.is_in_the_loop else {}  # or Claude Code defers it
+        return {"name": name, "description": description, "inputSchema": schema, "annotations": annotations, **meta}
 
 
 TOOLS = {
@@ -4230,6 +4389,7 @@ TOOLS = {
         "Run a dev server, watcher or other long command, with url or port if it serves. Then edit, and call"
         " daemonize_wait with no arguments to see if the edit worked. Keep it in the foreground (no -d or &)."
         " Returns its URLs and output when the conditions hold; with none, once it listens or after 2 s.",
+        is_in_the_loop=True,
     ),
     "daemonize_wait": Tool(
         Tools.wait,
@@ -4238,6 +4398,7 @@ TOOLS = {
         "After each edit, call with no arguments, instead of sleeping: waits until every daemon has settled, and"
         " says if any has new errors. Conditions need a name. For a server that compiles on request, give url.",
         read_only=True,
+        is_in_the_loop=True,
     ),
     "daemonize_logs": Tool(
         Tools.logs,
@@ -4993,7 +5154,7 @@ def check() -> int:
     return 0
 
 
-HOSTS = {  # where each keeps its configuration, and whether it starts servers without the user's PATH
+HOSTS = {  # where each keeps its configuration, and whether it is a desktop app, which may lack our PATH and folder
     "claude-code": (".mcp.json", False),
     "claude-desktop": ("claude_desktop_config.json", True),
     "cline": ("cline_mcp_settings.json", True),
@@ -5005,13 +5166,30 @@ HOSTS = {  # where each keeps its configuration, and whether it starts servers w
 }
 
 
+TOOLCHAIN = (  # variables that say where tools are, and hold no secret
+    "VIRTUAL_ENV CONDA_PREFIX PYTHONPATH PYENV_ROOT NVM_DIR NVM_BIN NODE_ENV NODE_OPTIONS NODE_EXTRA_CA_CERTS JAVA_HOME"
+    " GEM_HOME GEM_PATH RBENV_ROOT GOPATH GOROOT CARGO_HOME RUSTUP_HOME DOTNET_ROOT DOCKER_HOST SSH_AUTH_SOCK"
+    " DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_CONFIG_HOME XDG_CONFIG_DIRS XDG_DATA_HOME XDG_CACHE_HOME"
+)
+FORWARDING = {
+    "codex": 'Codex passes on few variables. Add those that your project needs to env_vars, such as "DATABASE_URL".',
+    "gemini": 'Gemini CLI strips what may be secret. Add what you need to env: "DATABASE_URL": "$DATABASE_URL".',
+}
+
+
 def host_config(host: str, flags: list[str]) -> str:
     arguments = [THIS_FILE, *flags]
     entry: Json = {"command": sys.executable, "args": arguments}
     dump = partial(json.dumps, ensure_ascii=False)
     if HOSTS[host][1]:
-        entry["env"] = {"PATH": os.environ.get("PATH", os.defpath)}
+        entry["env"] = {"PATH": user_environment().get("PATH", os.defpath)}
+    stripped = [
+        name for name in TOOLCHAIN.split() if "AUTH" in name and name in os.environ
+    ]  # one unset would come empty
+    if host == "gemini" and stripped:
+        entry["env"] = {name: f"${name}" for name in stripped}
     if host == "codex":  # JSON's strings and arrays are TOML's too
+        entry["env_vars"] = TOOLCHAIN.split()
         return "\n".join(["[mcp_servers.daemonize]", *(f"{key} = {dump(value)}" for key, value in entry.items())])
     if host == "opencode":
         return dump({"mcp": {"daemonize": {"type": "local", "command": [sys.executable, *arguments]}}}, indent=2)
@@ -5028,7 +5206,7 @@ def print_config(options: Json) -> int:
     for option, value in options.items():
         for item in value if isinstance(value, list) else [value]:
             flags += [as_flag(option)] if item is None else [as_flag(option), str(item)]
-    print(f"Merge this into {file}:", file=sys.stderr)
+    print(f"{FORWARDING.get(host, '')} Merge this into {file}:".lstrip(), file=sys.stderr)
     print(host_config(host, flags))
     return 0
 

@@ -10,6 +10,7 @@ import json
 import os
 import random
 import re
+import select
 import shutil
 import signal
 import socket
@@ -99,6 +100,13 @@ def send_signal(pid, number):
         os.kill(pid, number)
 
 
+def environment(changes):
+    """Ours, less what would change the server's choices. None removes a variable."""
+    unset = r"PYTHON(UNBUFFERED|IOENCODING|UTF8)|(NO|FORCE)_COLOR|CI|AI_AGENT|OPENCODE|PYENV_HOOK_PATH|.*AUTH.*"
+    env = {**{key: value for key, value in os.environ.items() if not re.fullmatch(unset, key)}, **changes}
+    return {key: value for key, value in env.items() if value is not None}
+
+
 class Reply(str):
     is_error = False
 
@@ -127,15 +135,13 @@ class Server:
         if portable:
             setup = f"sys.path[0] = {os.path.dirname(module)!r}; import mcp_daemonize as m"
             command = py(f"{setup}; m.HAS_PROC = m.HAS_SUBREAPER = False; sys.exit(m.main())")
-        unset = ("PYTHONUNBUFFERED", "NO_COLOR", "FORCE_COLOR", "CI")
-        env = {**{key: value for key, value in os.environ.items() if key not in unset}, **(env or {})}
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             [*command, *flags],
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env={key: value for key, value in env.items() if value is not None},
+            env=environment(env or {}),
             start_new_session=not WINDOWS,
             **options,
         )
@@ -926,6 +932,25 @@ class EnvironmentTest(ServerTest):
         self.assertEqual(self.seen("PYTHONUNBUFFERED", "A", env=["PYTHONUNBUFFERED=x", "A=b=c"]), "x b=c")
         self.assertEqual(self.seen("NO_COLOR", env=["FORCE_COLOR=1"]), "None")
 
+    def test_tools_are_asked_to_show_what_they_would_hide(self):
+        self.assertEqual(self.seen("AI_AGENT", "ASTRO_DEV_BACKGROUND"), "mcp-daemonize 1")
+        self.assertEqual(self.start(py("print('\\u2713')"), until_exit=True).texts, ["✓"])
+        if not WINDOWS:
+            self.assertEqual(self.seen("AI_AGENT", pty=True), "None")
+
+    @posix_only
+    def test_what_pyenvs_shim_added_is_taken_out(self):
+        path = "/p/shims:/p/versions/2.7/bin:" + os.environ["PATH"]
+        added = "/p/versions/3.11/bin:/p/libexec:/p/plugins/build/bin:"
+        self.serve(env={"PATH": added + path, "PYENV_VERSION": "3.11", "PYENV_HOOK_PATH": "/p/pyenv.d"})
+        self.assertEqual(self.seen("PYENV_VERSION", "PATH")[:60], f"None {path}"[:60])
+
+    def test_the_projects_own_modules_are_not_imported(self):
+        for name in ("queue", "socket", "json", "argparse", "select"):
+            Path(self.folder, name + ".py").write_text("raise SystemExit('ours was imported')")
+        self.serve(module=shutil.copy(MODULE, self.folder), portable=False, env={"PYTHONPATH": self.folder})
+        self.assertOk(self.start([sys.executable, "-V"], until_exit=True), "Daemon finished")
+
     def test_arguments_never_reach_a_shell(self):
         words = ["a b", "$(echo x)", "a&echo x", "'\"", "*"]
         self.assertEqual(self.start([*py("print(sys.argv[1:])"), *words], until_exit=True).texts, [str(words)])
@@ -1229,6 +1254,24 @@ class PortsTest(ServerTest):
         with socket.create_server(("127.0.0.1", port)):
             self.assertOk(self.call("wait", port=port, timeout=10), f"Port {port} is open", "does not hold it")
 
+    @posix_only
+    def test_another_holder_beside_the_daemon_is_named_and_is_not_asked(self):
+        with socket.create_server(("127.0.0.1", 0), reuse_port=True) as stale:
+            port = stale.getsockname()[1]
+            code = f"import socket; s = socket.create_server(('', {port}), reuse_port=True); time.sleep(99)"
+            self.assertOk(
+                self.start(py(code), port=port), "Daemon started", f"held by another process, pid {os.getpid()}"
+            )
+            self.assertFails(self.call("wait", url="/"), "wait for daemon d failed", "may reach the other")
+            self.assertEqual(select.select([stale], [], [], 0)[0], [])
+
+    @posix_only
+    def test_no_look_at_a_port_connects_to_it(self):
+        self.serve(portable=True)
+        port = free_port()
+        code = "time.sleep(.3)\n" + listening(port).replace("time.sleep(99)", "s.accept()")
+        self.assertOk(self.start(py(code), port=port), "Daemon started successfully")
+
     def test_a_port_that_a_daemon_only_connects_to_is_not_blamed(self):
         database = f"postgres://localhost:{self.stranger()}/app"
         for text in ("lock file is in use", "Address already in use"):
@@ -1268,6 +1311,129 @@ class PortsTest(ServerTest):
         (found,) = (entry for entry in product.linux_listening_sockets() if entry[0] == port)
         self.assertEqual(found[1], socket.inet_aton("127.0.0.1"))
         self.assertIn(found, allowed)
+
+
+class BlindSpotTest(PatientTest):
+    @linux_only
+    @unittest.skipIf(PORTABLE, "needs /proc")
+    def test_a_file_that_takes_the_output_is_named(self):
+        self.puppet().run("os.dup2(os.open('dev.log', os.O_WRONLY | os.O_CREAT), 1)")
+        for reply in (self.call("logs", errors=True), self.wait()):
+            self.assertIn(f"output goes to {self.folder}/dev.log", reply)
+
+    def test_a_silent_daemon_that_reads_is_pointed_to_input(self):
+        reply = self.start(py("input()"))
+        self.assertIn("daemonize_input", reply)
+        self.assertEqual("pty" in reply, PORTABLE or WINDOWS)
+
+    @posix_only
+    def test_a_question_about_the_cursor_is_answered(self):
+        code = "import tty; tty.setraw(0); print(end='\\x1b['); time.sleep(.1); print('6n'); print(os.read(0, 9))"
+        self.assertOk(self.start(py(code), pty=True, until_exit=True), "Daemon finished", r"\x1b[1;1R")
+
+    def test_a_full_screen_is_warned_of(self):
+        reply = self.start(printing("\x1b[?1049h\x1b[3;1Hready\n"), wait_for="ready")
+        self.assertOk(reply, "Daemon started", "full screen", "plain")
+        self.assertIn("full screen", self.call("logs", errors=True))
+
+    def test_keys_sent_down_a_pipe_are_said_to_be_mere_bytes(self):
+        self.start(py("while True: print(ascii(input()))"), timeout=0)
+        self.assertOk(self.call("input", text="\x03"), "Input sent.", "not a terminal")
+        self.assertNotIn("terminal", self.call("input", text="word"))
+
+
+@posix_only
+class RefusalTest(PatientTest):
+    """What the system refuses is a plain error, and costs no daemon."""
+
+    def assertUnharmed(self, puppet, *parts):
+        self.assertFails(self.call("restart"), "failed to start daemon d", *parts)
+        self.assertTrue(puppet.run("pass"))
+        self.assertIn("]: running", self.call("list"))
+
+    def test_a_python_that_has_gone_or_is_broken(self):
+        python = Path(self.folder, "python")
+        python.symlink_to(os.path.realpath(sys.executable))
+        self.serve(
+            module=self.altered("PYTHON = os.path.realpath(sys.executable)", f"PYTHON = sys.executable = '{python}'")
+        )
+        puppet = self.puppet()
+        python.unlink()
+        self.assertUnharmed(puppet, "Python was upgraded")
+        python.symlink_to(shutil.which("false"))
+        self.assertUnharmed(puppet, "Python was upgraded")
+
+    def test_a_keeper_imports_nothing_once_it_runs(self):
+        self.serve(
+            module=self.altered('    report("started",', '    sys.meta_path.clear(); report("started",'), portable=True
+        )
+        puppet = self.puppet()
+        self.assertOk(self.call("stop"), "Daemon stopped successfully")
+        self.assertTrue(puppet.is_dead())
+        self.assertNotIn("Error", "".join(self.call("logs", grep="Import|Module").texts))
+
+    def test_a_program_that_has_gone(self):
+        os.symlink(shutil.which("env"), self.folder + "/run")
+        self.start(["./run", *py(self.lifelines.code)], timeout=0)
+        puppet = self.lifelines.accept()
+        os.remove(self.folder + "/run")
+        self.assertUnharmed(puppet, "not found")
+
+    def test_a_thread_that_cannot_start(self):
+        full = Path(self.folder, "full")
+        refusal = f"if os.path.exists('{full}'): raise RuntimeError('no threads')\n        thread.start()"
+        self.serve(module=self.altered("thread.start()", refusal))
+        puppet = self.puppet()
+        full.touch()
+        self.assertUnharmed(puppet)
+        self.assertFails(self.call("input", text="x"), "the system refused")
+        self.assertOk(self.wait(timeout=0), "No daemon reacted")
+
+    def test_descriptors_that_run_out(self):
+        import resource
+
+        self.serve(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (30, 30)))
+        puppet, names = self.puppet(), itertools.count()
+        reply = until(lambda: (reply := self.start(IDLE, str(next(names)), timeout=0)).is_error and reply)
+        self.assertFails(reply, "failed to start", "Too many open files")
+        self.assertUnharmed(puppet, "Too many open files")
+
+    def test_descriptors_that_a_host_has_leaked(self):
+        import resource
+
+        def leak():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 2000))
+            for descriptor in range(3, 1100):
+                os.dup2(2, descriptor)
+
+        self.serve(preexec_fn=leak, close_fds=False)
+        self.assertOk(self.start(printing("up\n"), wait_for="up"), "Daemon started successfully")
+
+    @linux_only
+    def test_a_workdir_that_the_locale_cannot_encode(self):
+        self.serve(env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+        self.assertFails(self.start(IDLE, workdir=self.folder + "/日本"), "failed to start daemon d", "locale")
+
+    def test_signals_that_are_refused_end_the_stop_with_the_truth(self):
+        self.serve("--stop-timeout", "0.1", module=self.altered("os.kill(target, number)", "raise PermissionError"))
+        puppet = self.puppet()
+        pid = self.call("list").pid
+        self.assertFails(self.call("stop"), "failed to stop daemon d", f"pid {pid} is still running")
+        self.assertTrue(puppet.run("pass"))
+
+    def test_a_daemons_port_is_its_own_where_ps_is_blocked(self):
+        self.serve(module=self.altered('["ps", "-A"', '["no-such-ps", "-A"'), portable=True)
+        port = free_port()
+        reply = self.start(py(listening(port)), port=port)
+        self.assertOk(reply, "Daemon started successfully", f"listening on http://127.0.0.1:{port}")
+        self.assertNotIn("held by", reply)
+
+    def test_ports_that_cannot_be_seen_are_owned_up_to(self):
+        self.serve(module=self.altered('["lsof",', '["printf", "p1\\\\ntIPv4\\\\nn*:*\\\\n%.0s",'), portable=True)
+        port = free_port()
+        self.assertFails(
+            self.start(py(listening(port)), port=port, timeout=0.5), "failed to", "hidden here", "wait_for"
+        )
 
 
 class InputTest(ServerTest):
@@ -1821,6 +1987,30 @@ class StoppingTest(ServerTest):
         self.assertEqual(self.server.process.stderr.read(), b"")
         self.assertEqual([puppet.is_dead() for puppet in puppets], [False, False], "they held the host's pipes")
         self.assertEqual([puppet.connection.recv(99) for puppet in puppets], [b"[2] []"] * 2)
+
+    def counting_signals(self):
+        """Code that, a moment after its first signal, sends down its lifeline all those that it got."""
+        return (
+            "import signal; got = []\nfor n in 1, 2, 15: signal.signal(n, lambda n, _: got.append(n))\n"
+            f"{self.lifelines.connect}while not got: time.sleep(.01)\ntime.sleep(1); line.send(bytes(got))"
+        )
+
+    def test_a_host_that_signals_every_descendant_gives_a_daemon_one_signal(self):
+        for env, expected in (({}, signal.SIGTERM), ({"OPENCODE": "1"}, signal.SIGINT)):
+            self.serve("--stop-timeout", "20", env=env)
+            self.start(py(self.counting_signals()), timeout=0)
+            puppet = self.lifelines.accept()
+            self.assertRegex(self.call("list"), r"running, pid \d+")
+            endings()["opencode"](self.server)
+            self.assertEqual(list(puppet.connection.recv(9)), [expected])
+            self.server.process.wait(PATIENCE)
+
+    def test_ctrl_c_reaches_the_job_of_an_interactive_shell(self):
+        self.serve("--stop-timeout", "20")
+        self.start(["bash", "--norc", "-ic", '"$@"; true', "bash", *py(self.counting_signals())], pty=True, timeout=0)
+        puppet = self.lifelines.accept()
+        self.assertRegex(self.call("stop"), r"^Daemon stopped successfully(\n|$)")
+        self.assertEqual(list(puppet.connection.recv(9)), [signal.SIGINT])
 
     def test_stop_says_when_it_took_force(self):
         self.serve("--stop-timeout", "0.2")
@@ -2389,6 +2579,8 @@ class ProtocolTest(ServerTest):
         result = self.server.request("server/discover", _meta=STATELESS)["result"]
         self.assertEqual((result["resultType"], result["cacheScope"]), ("complete", "private"))
         self.assertEqual(result["supportedVersions"][::4], ["2026-07-28", "2024-11-05"])
+        listing = self.server.request("tools/call", name="daemonize_list", _meta=STATELESS)["result"]
+        self.assertEqual(listing["_meta"][META + "serverInfo"]["name"], "mcp-daemonize")
         self.assertIn("ttlMs", self.server.request("tools/list", _meta=STATELESS)["result"])
         older = {**STATELESS, META + "protocolVersion": "2025-06-18"}
         self.assertEqual(self.server.request("ping", _meta=older)["result"], {})
@@ -2407,6 +2599,8 @@ class ProtocolTest(ServerTest):
         self.assertEqual(
             {n for n, tool in tools.items() if tool["annotations"]["readOnlyHint"]}, {"list", "logs", "wait"}
         )
+        loaded = {n for n, tool in tools.items() if tool.get("_meta") == {"anthropic/alwaysLoad": True}}
+        self.assertEqual(loaded, {"start", "wait"})
         self.assertEqual(tools.pop("list")["inputSchema"], {"type": "object"})
         self.assertEqual(tools["logs"]["inputSchema"]["required"], ["name", "tail"])
         for tool in tools.values():
@@ -2502,9 +2696,9 @@ class ProtocolTest(ServerTest):
 
 
 class CommandLineTest(ServerTest):
-    def run_module(self, *flags, module=MODULE):
+    def run_module(self, *flags, module=MODULE, **env):
         command = [sys.executable, "-I", "-S", module, *flags]
-        return subprocess.run(command, input="", capture_output=True, text=True, cwd=self.folder)
+        return subprocess.run(command, input="", capture_output=True, text=True, cwd=self.folder, env=environment(env))
 
     def test_check_passes_with_the_file_alone(self):
         done = self.run_module("--check", module=shutil.copy(MODULE, self.folder))
@@ -2537,7 +2731,17 @@ class CommandLineTest(ServerTest):
             self.assertEqual(config, expected)
         table, *lines = self.run_module("--config", "codex", *flags).stdout.splitlines()
         self.assertEqual(table, "[mcp_servers.daemonize]")
-        self.assertEqual({key: json.loads(value) for key, value in (line.split(" = ") for line in lines)}, entry)
+        config = {key: json.loads(value) for key, value in (line.split(" = ") for line in lines)}
+        self.assertLessEqual({"VIRTUAL_ENV", "JAVA_HOME"}, set(config.pop("env_vars")))
+        self.assertEqual(config, entry)
+
+    def test_config_forwards_by_name_and_prints_no_secret(self):
+        for host in product.HOSTS:
+            done = self.run_module("--config", host, SSH_AUTH_SOCK="/s3cret", DATABASE_URL="s3cret")
+            self.assertNotIn("s3cret", done.stdout + done.stderr)
+            self.assertEqual(
+                ["SSH_AUTH_SOCK" in done.stdout, "DATABASE_URL" in done.stderr], [host in ("codex", "gemini")] * 2
+            )
 
     def test_config_names_the_shared_folder_for_a_desktop_host(self):
         for host, flags in (("claude-code", ["--share"]), ("cursor", ["--share", self.folder])):

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
@@ -103,6 +104,21 @@ class ViteTest(ViteProjectTest):
         self.assertRegex(reply, r"^wait_for matched(?!(?s:.*)rror)")
         self.assertIn("total = 4", self.get("/src/main.ts?fixed")[1])
         self.assertGreaterEqual(len(self.stop_whole()), 2)
+
+    def test_an_exception_in_the_browser_is_an_error(self):
+        self.write("src/main.ts", "const cart: any = undefined\ncart.total()\n")
+        self.serve("npm", "run", "dev", url="/src/main.ts")
+        quiet = (
+            "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+        )
+        flags = ["headless", *quiet.split(), f"user-data-dir={self.enterContext(tempfile.TemporaryDirectory())}"]
+        flags += ["no-sandbox"] if os.geteuid() == 0 else []
+        command = ["chromium", *(f"--{flag}" for flag in flags), "--remote-debugging-port=0", self.url]
+        self.start(*command, name="browser", until_exit=True, timeout=0)
+        self.assertRegex(self.call("wait", timeout=60), r"(?s)1 new error.*TypeError: Cannot read.*cart\.total")
+        self.assertRegex(self.call("logs", errors=True), r"(?s)\nError \(.*TypeError.*src/main.ts:2")
+        self.call("stop", "browser")
+        self.stop_whole()
 
     def test_a_stranger_on_its_port(self):
         with socket.create_server(("127.0.0.1", self.port)):
