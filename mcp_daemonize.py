@@ -4,11 +4,19 @@
     host -- stdio -- server --+-- socket -- keeper -- npm -- node    (one keeper per daemon)
                               +-- reader thread <-- stdout + stderr --+
 
-It needs Python 3.8 and nothing else, uses no network, and writes to disk only under --log-dir.
-Try it with `python3 mcp_daemonize.py --check`.
+It needs Python 3.8 and nothing else. Try it with `python3 mcp_daemonize.py --check`.
 
-Each section below has one job and uses only those above it. Threads only block on pipes and hand
-over what they read: the daemons' state lives on the main thread (see `Loop`), and needs no lock.
+Each section below has one job and uses only those above it. Threads only block, and hand over what
+they get: the daemons' state lives on the main thread (see `Loop`), and needs no lock.
+
+For an auditor, these are the only sections that act on the machine:
+
+    Keeper          starts the daemon and `ps`, and sends the signals
+    Process trees   starts keepers and `lsof`; on Windows, starts and ends the daemon. Asks the kernel who listens
+    Probes          connects to a daemon's own port for `url`, and lists the workdir
+    Daemons         writes files, under --log-dir alone
+    Sharing         under --share alone: starts the holder, and makes its Unix socket in /tmp
+    Command line    for --check: starts this program again, and makes an empty temporary folder
 """
 
 # SPDX-License-Identifier: MIT. Copyright (c) 2026 The mcp-daemonize authors.
@@ -445,7 +453,7 @@ a Python trace: sure!
 an exception: sure
     (?:^|[ \[(:])(?:[\w.$:\\]{0,99}[\w\\.:])?«Error|Exception»(?: \[\w+\])?
     (?:: |:$| - |(?<!\bError) [(\[]|\)$|(?<! Error)$)
-    (?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))(?<![a-z] Error - )
+    (?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))
     > KeyError: 'pear'
     > Error [ERR_MODULE_NOT_FOUND]: no such package
     > app.rb:2:in 'f': undefined method 'x' for nil (NoMethodError)
@@ -478,7 +486,7 @@ a level and a colon: sure
     (?! *(?:\d+\.\d+(?![.\d])|0\b|(?:none|null|<?nil|false|undefined)(?! ?\w)))
     > error[E0308]: mismatched types
 a level that leads the line: sure
-    ^«e: |E: |fail: |crit: |error |- error |[E] |<e> |E/»(?!handl|report|track|logg|[=:{(])
+    ^«e: |E: |fail: |crit: |error |- error |[E] |<e> |E/»(?!handl|report|track|logg|[=:{(\d])
     > e: Cart.kt: (21, 35): Unresolved reference: totl
     > fail: Shop.Checkout[0]
 a level in glog's form: sure
@@ -486,7 +494,7 @@ a level in glog's form: sure
     > E0101 12:00:00.000000 1 cart.go:9] no stock
 a diagnostic: sure
     ^(?:\w:)?[^\s:(]{1,200}\.\w+(?::\d+|\(\d+)?«:\d+: |:\d+ - |,\d+): »
-    (?!(?i: |warn|note|info|hint|remark|[\w ]{0,20}warning|in |\[warn))(?<!\.py:\d: )(?<=\d: |\): | - )
+    (?!(?i: |warn|note|info|hint|remark|[\w ]{0,20}warning|in |\[warn))
     > ./main.go:12:12: undefined: counter
 a diagnostic with no space: sure
     ^/\S{1,200}«.php:\d+:»[A-Z]
@@ -513,7 +521,7 @@ a linker or a package manager: sure
     |could not be resolved to|not present in the lock file|No matching distribution|No matching version
     |version solving failed|No solution found|Unable to locate package|Could not find gem|no required module
     |missing go.sum entry|cannot load such file|No module named|Module not found|Cannot find module
-    |Failed to compile|Failed to resolve|error while loading shared|CMake Error|An error occurred while»
+    |Failed to compile|Failed to resolve import|error while loading shared|CMake Error|An error occurred while»
     > main.c:(.text+0x15): undefined reference to `total'
     > Your requirements could not be resolved to an installable set of packages.
 a missing program: sure
@@ -546,8 +554,9 @@ a symbol: possible
     > ⨯ images.domains
 a result: result
     (?i)\b(?<!not )«page reload|hmr update|built|rebuilt|compiled|reloaded|restarted|finished|complete|done|passed
-    |succeeded|success|ready|Found 0 error|no issues|no errors|updated|listening|running on|running at»(?:s|d|fully)?\b
-    (?! server process)(?<!shutdown complete)(?!.*(?:reloading|restarting|rebuilding))
+    |succeeded|success|ready|Found 0 error|no issues|no errors|updated|listening|running on|running at
+    |bundled|generated|written|wrote»(?:s|d|fully)?\b(?! server process)(?<!shutdown complete)
+    (?!.*(?:reloading|restarting|rebuilding))
     > 12:00:00 PM [vite] (client) page reload cart.ts
     > Found 0 errors. Watching for file changes.
 a reload: reload
@@ -562,8 +571,8 @@ HARMLESS = (  # before a fault's word, this makes it a mere mention
     r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|help|deprecated|pass)(?: [A-Z]+\d+)? *(?:[:\])]|- )"
     r"|^(?:warn(?:ing)?|info) |^(?:> *)?\d+ *[|│┃]"
 )
-QUIET_HEADER = r"(?:warn|info|dbug|trce): \S+$"  # .NET gives the level on the line above the message
-NO_TRACE = r"(?i)warning:|deprecat|^\s*Trace\b|console\.|\b(?:info|debug|note)\b|↳"  # frames that follow tell no error
+QUIET_HEADER = r"(?:warn|info|dbug|trce): \S+$|\s*⚠ +\S+$|WARNING in \S"  # a level on the line above its message
+NO_TRACE = r"(?i)warning:|deprecat|^\s*Trace\b|console\.|\b(?:info|debug|note)\b"  # frames that follow tell no error
 WILL_RETRY = r"(?i)\b(?:retrying|will (?:be )?retr|retry in|trying again|reconnecting)"
 ACCESS_LINE = r"\b(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS) +\"?(?:/|http)"
 NEW_RECORD = rf"\W*(?:INFO|DEBUG|WARN(?:ING)?|LOG|(?:\S+ )?(?:warn|warning|info|debug)[:\]])|.{{0,80}}?{ACCESS_LINE}"
@@ -593,11 +602,6 @@ RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
     r"|[a-z][\w-]*/[\w/-]+ [a-z][\w:-]*:(?: |$)"
 )
 ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
-QUESTION = r"[?:>\])›]$|^\s*\? "
-STILL_RELOADING = (  # what reloaders say between announcing a reload and its result
-    r"(?i)shutting down|shutdown|(?:started|finished) server process|waiting for application|performing system"
-    r"|watching for file changes with|restarting with"
-)
 WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
 FOLDED = "library frames"
 REACH = 8  # the parts of one error are never further apart than this many lines
@@ -782,9 +786,8 @@ class Block:
             return not strays and (is_inside or all(fault.shape is not shape for fault in self.faults))
         if shape.grade == "frame" or re.match(PLACE, text):  # Go alone gives each frame two lines
             return strays < 2 and (not strays or not self.is_traced or ".go:" in text)
-        return (strays < 2 and indent(text) > self.margin + 1) or (
-            not strays and previous.endswith((":", "aborted!", "═"))
-        )
+        is_inside = strays < 2 and indent(text) > self.margin + 1
+        return is_inside or (not strays and previous.endswith((":", "aborted!", "═")))
 
     def add(self, entry: Entry) -> bool:
         """Returns whether the block goes on."""
@@ -821,9 +824,8 @@ class Error:
         exceptions = [fault for fault in faults if fault.shape.name.startswith("an exception")]
         self.headline = (exceptions[-1] if exceptions else faults[0]).line
         is_sure = block.is_traced or any(fault.shape.grade != "possible" for fault in faults)
-        self.is_sure = is_sure and not any(
-            re.search(WILL_RETRY, entry.message) for entry in (block.entries[0], *faults)
-        )
+        will_retry = any(re.search(WILL_RETRY, entry.message) for entry in (block.entries[0], *faults))
+        self.is_sure = is_sure and not will_retry
         brief = ((n, text if n == self.headline[0] else shorten(text, MAX_DETAIL_BYTES)) for n, text in lines)
         self.rows = fit(
             fold_frames(fold_repeats(brief), prefixes),
@@ -887,9 +889,10 @@ class ErrorBook:
         prefix, message = self.prefixes.split(line[1])
         self.source = prefix or self.source
         stream = self.streams.get(self.source) or self.streams.setdefault(self.source, Stream())
-        is_quiet = indent(message) and stream.above and re.match(QUIET_HEADER, stream.above[-1].message)
-        is_fine = (is_quiet and not stream.block) or self.is_excused(message)
-        entry = Entry(line, message[:MAX_LINE_BYTES], PLAIN if is_fine else shape_of(message))
+        shape = shape_of(message)
+        is_quiet = not stream.block and stream.above and re.match(QUIET_HEADER, stream.above[-1].message)
+        is_fine = (is_quiet and shape.is_fault and not shape.at_any_level) or self.is_excused(message, shape)
+        entry = Entry(line, message[:MAX_LINE_BYTES], PLAIN if is_fine else shape)
         if entry.shape.grade == "reload":
             self.reloads.append((line[0], prefix))
         stream.last, stream.error = line[0], None
@@ -905,9 +908,9 @@ class ErrorBook:
         """A server that is not ready answers our own tries with 502 to 504, and logs those."""
         self.excused = (path, time.monotonic() + BODY_TIMEOUT)
 
-    def is_excused(self, message: str) -> bool:
+    def is_excused(self, message: str, shape: Shape) -> bool:
         path, until = self.excused
-        if time.monotonic() > until or not shape_of(message).name.startswith("5xx"):
+        if time.monotonic() > until or not shape.name.startswith("5xx"):
             return False
         return bool(re.search(r"\b50[234]\b", message)) and (path in message or not re.search(ACCESS_LINE, message))
 
@@ -926,8 +929,8 @@ class ErrorBook:
             self.enter(source, self.closed)
             self.streams[source].close()
         while len(self.closed) > MAX_ERRORS and next(iter(self.closed.values())).last <= self.log.dropped:
-            oldest = islice(self.closed.values(), len(self.closed) - MAX_ERRORS)
-            del self.closed[min(islice(oldest, MAX_ERRORS), key=lambda error: error.is_sure).key]
+            dropped = takewhile(lambda error: error.last <= self.log.dropped, self.closed.values())
+            del self.closed[min(dropped, key=lambda error: error.is_sure).key]  # a possible one goes first
 
     def close(self) -> None:
         for source in self.streams:
@@ -944,7 +947,6 @@ class ErrorBook:
 
     def reloads_after(self, number: int, source: str) -> list[int]:
         """The lines of the reloads that concern a program. What has no prefix may be any program's."""
-        self.update()
         return [line for line, whose in self.reloads if line > number and (whose == source or not (whose and source))]
 
     def current(self, number: int) -> list[Error]:
@@ -956,6 +958,12 @@ class ErrorBook:
 # ======================================================================================
 # Talk: lines and their times in; what is news, and what is routine, out
 # ======================================================================================
+
+QUESTION = r"[?:>\])›]$|^\s*\? "
+STILL_RELOADING = (  # what reloaders say between announcing a reload and its result
+    r"(?i)shutting down|shutdown|(?:started|finished) server process|waiting for application|performing system"
+    r"|watching for file changes with|restarting with"
+)
 
 
 class Beat:
@@ -1419,9 +1427,8 @@ class Spec(NamedTuple):
     pty: bool
     inherited: dict[str, str]
 
-    def same_as(self, other: Spec) -> bool:
-        folders = {os.path.realpath(spec.workdir) for spec in (self, other)}
-        return self.command == other.command and self.env == other.env and len(folders) == 1
+    def is_twin_of(self, other: Spec) -> bool:
+        return self.command == other.command and os.path.realpath(self.workdir) == os.path.realpath(other.workdir)
 
     def program_is_in(self, folders: Iterable[str]) -> bool:
         return any(os.path.isfile(os.path.join(self.workdir, folder, self.command[0])) for folder in folders)
@@ -1479,7 +1486,6 @@ class LineTooLong(Exception):
 #   ["lost"]            the keeper was killed
 #   ["gone", code?]     always last: the tree is empty and its output has been read
 Event = Any
-
 
 FD_SETSIZE = 1024  # `select` takes no higher descriptor, and on macOS `poll` takes no terminal
 
@@ -1661,18 +1667,17 @@ class PosixTree:
         cpu, states = sum(process.cpu for process in members.values()), {process.state for process in members.values()}
         return Usage(list(members), cpu, b"R" in states, b"T" in states)
 
-    def streams(self) -> Streams:
-        """Only Linux shows these."""
-        files, is_reading = [], False if HAS_PROC else None
-        for pid in self.descendants(self.session)[:MAX_RUNNING] if HAS_PROC and self.leader else ():
+    def streams(self, pids: Sequence[int] = ()) -> Streams:
+        if not HAS_PROC:
+            return Streams()
+        files, is_reading = [], False
+        for pid in (pids or self.descendants(self.session))[:MAX_RUNNING]:
             with suppress(OSError):
                 files += [os.readlink(f"/proc/{pid}/fd/1")] if os.path.isfile(f"/proc/{pid}/fd/1") else []
                 with open(f"/proc/{pid}/syscall") as file:  # `read` is 0 on x86-64, and 63 on ARM
                     is_in_read = file.read().startswith(("0 0x0 ", "63 0x0 "))
-                is_ours = not self.input.closed and os.path.samestat(
-                    os.stat(f"/proc/{pid}/fd/0"), os.fstat(self.input.fileno())
-                )
-                is_reading = is_reading or (is_in_read and is_ours)
+                if is_in_read and not self.input.closed:
+                    is_reading |= os.path.samestat(os.stat(f"/proc/{pid}/fd/0"), os.fstat(self.input.fileno()))
         return Streams(next(iter(files), ""), is_reading)
 
     @staticmethod
@@ -1862,18 +1867,8 @@ class WindowsTree:
             if code is None and (code := self.leader.poll()) is not None:
                 self.queue.put(["exited", code])
             if (self.stop_asked or code) and force_at == NEVER:
-                helper = [
-                    interpreter(),
-                    "-I",
-                    "-S",
-                    "-c",
-                    self.CTRL_C,
-                    str(self.leader.pid if code is None else pids[-1]),
-                ]
-                failed = subprocess.run(
-                    helper, input=b"", capture_output=True, creationflags=CREATE_NO_WINDOW
-                ).returncode
-                force_at = time.monotonic() + (0 if failed else self.stop_timeout)
+                is_sent = self.interrupt(self.leader.pid if code is None else pids[-1])
+                force_at = time.monotonic() + (self.stop_timeout if is_sent else 0)
                 self.input.close()  # or cmd.exe would wait for an answer to "Terminate batch job?"
             if code is not None and force_at < NEVER:
                 force_at = min(force_at, time.monotonic() + WORKER_TIMEOUT)
@@ -1883,6 +1878,12 @@ class WindowsTree:
             time.sleep(STOP_POLL if force_at < NEVER else WORKER_POLL)
         reader.join(FLUSH_TIMEOUT)
         self.queue.put(["gone", self.leader.wait()])
+
+    def interrupt(self, pid: int) -> bool:
+        helper = [interpreter(), "-I", "-S", "-c", self.CTRL_C, str(pid)]
+        with suppress(OSError):
+            return not subprocess.run(helper, input=b"", capture_output=True, creationflags=CREATE_NO_WINDOW).returncode
+        return False
 
     def keystrokes(self, text: str, eof: bool) -> bytes:
         return text.encode()
@@ -1905,7 +1906,7 @@ class WindowsTree:
         windows_api().QueryInformationJobObject(self.job, JOB_ACCOUNTING, account, len(account), None)
         return Usage(self.pids(), sum(struct.unpack_from("2q", account)) / 1e7)  # user and kernel, in 100 ns
 
-    def streams(self) -> Streams:
+    def streams(self, pids: Sequence[int] = ()) -> Streams:
         return Streams()
 
     def pids(self) -> list[int]:
@@ -1924,12 +1925,10 @@ def windows_listeners() -> list[Listener]:
     import ctypes
 
     found, table = [], ctypes.create_string_buffer(MIB // 4)
+    get_table = windows_api("iphlpapi").GetExtendedTcpTable
     for family, layout in ((WINDOWS_AF_INET, "=4x4s2s10xI"), (WINDOWS_AF_INET6, "=16s4x2s30xI")):
         room = ctypes.byref(ctypes.c_ulong(len(table)))
-        if (
-            windows_api("iphlpapi").GetExtendedTcpTable(table, room, False, family, TCP_TABLE_OWNER_PID_LISTENER, 0)
-            == 0
-        ):
+        if get_table(table, room, False, family, TCP_TABLE_OWNER_PID_LISTENER, 0) == 0:
             for index in range(struct.unpack_from("I", table)[0]):
                 address, number, pid = struct.unpack_from(layout, table, 4 + index * struct.calcsize(layout))
                 found.append(Listener(int.from_bytes(number, "big"), host_of(address), pid))
@@ -1944,15 +1943,15 @@ def looks_run_programs() -> bool:
     return not (HAS_PROC or WINDOWS)
 
 
-def write_input(descriptor: int, data: bytes, is_wanted: Callable[[], bool]) -> None:
-    """Blocks until a daemon has taken all of `data`. Closes the descriptor."""
+def write_input(stream: IO[bytes], data: bytes, is_wanted: Callable[[], bool]) -> None:
+    """Blocks until a daemon has taken all of `data`. Closes the stream."""
     rest = memoryview(data)
-    with open(descriptor, "wb", buffering=0) as stream:
+    with stream:
         while rest and is_wanted():
             written = stream.write(rest)
             rest = rest[written or 0 :]
             if not written:  # a full terminal
-                select.select([], [descriptor], [], STOP_POLL)
+                select.select([], [stream], [], STOP_POLL)
 
 
 class Runaway(Exception):
@@ -2048,9 +2047,7 @@ def prepare_server() -> None:
         os.set_blocking(1, True)
         for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
             with suppress(OSError):
-                if descriptor > 2 and os.get_inheritable(
-                    descriptor
-                ):  # leaked to us; it would crowd ours past FD_SETSIZE
+                if descriptor > 2 and os.get_inheritable(descriptor):  # leaked: it would push ours past FD_SETSIZE
                     os.close(descriptor)
 
 
@@ -2528,7 +2525,7 @@ class Daemon:
     def write(self, loop: Loop, text: str, eof: bool) -> Steps[Input]:
         def send(data: bytes) -> Steps[None]:
             # A copy, since the original is closed at the daemon's end and its number may then be reused.
-            copy = os.dup(self.tree.input.fileno())
+            copy = open(os.dup(self.tree.input.fileno()), "wb", buffering=0)  # noqa: SIM115
             yield from loop.in_thread(partial(write_input, copy, data, lambda: self.state is not State.GONE))
             if eof and self.state is not State.GONE:
                 self.tree.end_input()
@@ -2564,9 +2561,7 @@ class Survey:
         listeners = [] if look is Look.PROCESSES else find_listeners()
         self.table: ProcessTable = ProcessTable(earlier.table if earlier else None, listeners)
         before = earlier.usages if earlier else {}
-        self.usages: dict[Daemon, Usage] = {
-            daemon: daemon.tree.usage(self.table, before.get(daemon)) for daemon in daemons
-        }
+        self.usages: dict[Daemon, Usage] = {d: d.tree.usage(self.table, before.get(d)) for d in daemons}
         self.owners = {pid: daemon for daemon, usage in self.usages.items() for pid in usage.pids}
         self.processes = self.table.rows if look is Look.STRANGERS else {}
         self.listeners = sorted(with_owners(listeners, [*self.owners, *self.processes]))
@@ -2608,8 +2603,11 @@ class Unfinished(Exception):
 class Registry:
     """The daemons by name. Starts and stops of one name take turns, so it never has two trees."""
 
-    def __init__(self, loop: Loop, max_lines: int, stop_timeout: float, log_dir: str | None) -> None:
-        self.loop, self.max_lines, self.stop_timeout, self.log_dir = loop, max_lines, stop_timeout, log_dir
+    def __init__(self, loop: Loop, options: Json, is_shared: bool) -> None:
+        self.loop, self.is_shared = loop, is_shared
+        self.max_lines: int = options.get("max_lines", MAX_LINES)
+        self.stop_timeout: float = options.get("stop_timeout", STOP_TIMEOUT)
+        self.log_dir: str | None = options.get("log_dir")
         self.daemons: dict[str, Daemon] = {}
         self.turns: dict[str, Task] = {}  # the last in line for each name
         self.replaced: deque[Daemon] = deque(maxlen=MAX_REMEMBERED)  # runs whose end may still be news
@@ -2668,7 +2666,8 @@ class Registry:
                 self.daemons[name], old.is_restarting = old, False
             raise
         self.daemons[name] = daemon
-        self.replaced.extend([old] if old else [])
+        if old:
+            self.retire(old)
         return daemon
 
     def survey(self, daemons: Iterable[Daemon], look: Look, earlier: Survey | None = None) -> Steps[Survey]:
@@ -2687,7 +2686,11 @@ class Registry:
         idle = [daemon for name, daemon in self.daemons.items() if name not in self.turns or self.turns[name].done]
         gone = [daemon for daemon in idle if daemon.state is State.GONE]
         for daemon in sorted(gone, key=lambda daemon: daemon.changed_at)[:-MAX_REMEMBERED]:
-            self.replaced.append(self.daemons.pop(daemon.name))
+            self.retire(self.daemons.pop(daemon.name))
+
+    def retire(self, daemon: Daemon) -> None:
+        if self.is_shared or not daemon.stop_asked:  # a stop is no news to the only client there is
+            self.replaced.append(daemon)
 
     def ended(self) -> list[Daemon]:
         return [daemon for daemon in (*self.replaced, *self.daemons.values()) if daemon.pid and not daemon.running]
@@ -2755,7 +2758,8 @@ class Watch:
                 self.surveys.popleft()
             # Less often the longer a look takes, the more calls there are, and the longer we have waited.
             cost = (now - self.survey.taken_at) * len(self.loop.tasks)
-            self.look_at = now + cost + min((now - self.began) / 8, WATCH_POLL)
+            is_urgent = self.survey.look is Look.PORTS
+            self.look_at = now + cost + min((now - self.began) / 8 if is_urgent else NEVER, WATCH_POLL)
 
     def is_busy(self, daemon: Daemon) -> bool:
         """Whether in the last half second its tree has changed, or has used or wanted the processor."""
@@ -2831,9 +2835,10 @@ class Facts:
         return [error for error in errors if error.first_seen > after or not self.talk.is_routine(error.headline[1])]
 
     def has_news(self) -> bool:
-        number, (after, prompt, _) = self.talk.latest_news(), self.baseline
-        is_old_prompt = number == prompt[0] and self.output.log.lines(number - 1, number) == [prompt]
-        return (number > after and not is_old_prompt) or bool(self.new_errors())
+        number, (after, prompt, _), log = self.talk.latest_news(), self.baseline, self.output.log
+        lines = log.lines(max(after, number - ROWS), number) if number > after else []  # it may have been erased since
+        is_new = after < number <= log.dropped or any(line[1] and line != prompt for line in lines)
+        return is_new or bool(self.new_errors())
 
     def is_at_question(self) -> bool:
         if not self.has_lasted(QUESTION_TIME) or not self.is_idle_for(QUESTION_TIME):
@@ -3203,6 +3208,11 @@ class Reader:
         place = self.place(daemon)
         return Baseline(max(daemon.after, place.mark) if after is None else after, place.prompt, place.causes)
 
+    def since_unshown_error(self, daemon: Daemon) -> Baseline:
+        """A short read can move the mark past an error without showing it."""
+        errors = self.baseline(daemon, daemon.after).new_errors(daemon.output)
+        return self.baseline(daemon, min([self.baseline(daemon).after, *(error.first - 1 for error in errors)]))
+
     def note(self, parts: Iterable[Told]) -> None:
         for told in parts:
             output, (mark, prompt, causes, announced, file_problem) = told.daemon.output, self.place(told.daemon)
@@ -3226,7 +3236,7 @@ class Reader:
 
 
 # ======================================================================================
-# Tools: their arguments, their replies, and the table that ties them together
+# Arguments and guards: what models send, and what the user allows
 # ======================================================================================
 
 
@@ -3422,7 +3432,30 @@ class Policy(NamedTuple):
         return forbidden and f"setting {one_line(forbidden)} in env is not allowed"
 
 
-# ---- Wording
+# ======================================================================================
+# Replies: all the wording
+# ======================================================================================
+
+SUSPENDED = "suspended by a signal, so it answers nothing"
+NO_REACTION = "No daemon reacted; nothing was checked."
+NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
+RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
+HTTP_PROBLEMS = {
+    "no connection": "no connection",
+    "hung up": "it closed the connection with no answer, so it has crashed or does not speak HTTP",
+    "not HTTP": "the answer is not HTTP",
+    "no TLS": "it does not speak TLS; try http://",
+}
+NOT_A_TERMINAL = (
+    "Its input is a pipe, not a terminal: Ctrl-C, Ctrl-D and arrows are mere bytes there, and shortcuts may be off."
+    " For those, start it with pty: true."
+)
+INPUT_PROBLEMS = {
+    Input.BEHIND: "it has not read the earlier input yet",
+    Input.ENDED: "its input was ended",
+    Input.CLOSED: "it has closed its input",
+    Input.UNREAD: "it is not reading its input; the rest will follow if it does",
+}
 
 
 def plural(count: int, noun: str) -> str:
@@ -3521,28 +3554,6 @@ def list_entry(daemon: Daemon, survey: Survey, reader: Reader) -> str:
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
 
 
-SUSPENDED = "suspended by a signal, so it answers nothing"
-NO_REACTION = "No daemon reacted; nothing was checked."
-NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
-RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
-HTTP_PROBLEMS = {
-    "no connection": "no connection",
-    "hung up": "it closed the connection with no answer, so it has crashed or does not speak HTTP",
-    "not HTTP": "the answer is not HTTP",
-    "no TLS": "it does not speak TLS; try http://",
-}
-NOT_A_TERMINAL = (
-    "Its input is a pipe, not a terminal: Ctrl-C, Ctrl-D and arrows are mere bytes there, and shortcuts may be off."
-    " For those, start it with pty: true."
-)
-INPUT_PROBLEMS = {
-    Input.BEHIND: "it has not read the earlier input yet",
-    Input.ENDED: "its input was ended",
-    Input.CLOSED: "it has closed its input",
-    Input.UNREAD: "it is not reading its input; the rest will follow if it does",
-}
-
-
 # ---- Showing output
 
 
@@ -3589,9 +3600,8 @@ def blind_spots(daemon: Daemon) -> Iterator[str]:
 
 
 def footer(daemon: Daemon, since: int) -> str:
-    return "\n".join(
-        [*(blind_spots(daemon) if daemon.running else ()), f"[{daemon.name} {state_of(daemon)}; since={since}]"]
-    )
+    remarks = blind_spots(daemon) if daemon.state is State.RUNNING else ()
+    return "\n".join([*remarks, f"[{daemon.name} {state_of(daemon)}; since={since}]"])
 
 
 def dropped_remark(log: Log, after: int) -> list[Row]:
@@ -3605,8 +3615,9 @@ def unsearched_remark(daemon: Daemon, after: int) -> str:
     return remark if book.last_unsearched > after else ""
 
 
-def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None = None) -> Told:
+def excerpt(daemon: Daemon, after: int, room: int, most: int, result: Result | None = None) -> Told:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
+    match, shown = (result.match, result.baseline.causes) if result else (None, frozenset())
     log, book, matched = daemon.output.log, daemon.output.errors, match[0] if match else 0
     errors = [error for error in book.after(after) if error.first <= daemon.last and error.is_sure]
     error_rows = {row.first: row for error in errors for row in error.rows if row.last > after}
@@ -3617,7 +3628,7 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None
     if match and not any(row.repeats and row.first <= matched <= row.last for row in rows):  # dropped, or overwritten
         rows = sorted([*rows, Row(matched, *match)])
     ranks = dict.fromkeys(error_rows, 2)
-    ranks.update((number, 1) for error in errors for number in (error.cause, error.headline[0]))
+    ranks.update((number, 1) for e in errors if e.cause not in shown for number in (e.cause, e.headline[0]))
     ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
     ranks.update((row.first, -1) for row in rows if row.first <= matched <= row.last)
     remark = dropped_remark(log, after)
@@ -3628,10 +3639,10 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, match: Line | None
     return Told(daemon, remark + rows, ending=not daemon.running)
 
 
-def with_output(reply: Reply, daemon: Daemon, after: int, most: int, match: Line | None = None) -> Reply:
+def with_output(reply: Reply, daemon: Daemon, after: int, most: int, result: Result | None = None) -> Reply:
     end = footer(daemon, daemon.output.log.total)
     reply.say(unsearched_remark(daemon, after))
-    return reply.show(excerpt(daemon, after, reply.room - size([end]), most, match)).say(end)
+    return reply.show(excerpt(daemon, after, reply.room - size([end]), most, result)).say(end)
 
 
 class Query(NamedTuple):
@@ -3724,7 +3735,7 @@ def page_of_errors(
 def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Place) -> Reply:
     log, errors, since = daemon.output.log, chosen_errors(daemon.output.errors, query), query.since or 0
     end = Reply(unsearched_remark(daemon, since))
-    if daemon.failed and not query.grep:  # then there is an error, even if no shape has matched
+    if daemon.failed and not query.grep and (not since or since < daemon.last):  # an error, even if of no shape
         after = max(daemon.after, since, *(error.last for error in errors[-1:]), daemon.last - FEW_LINES)
         last_words = excerpt(daemon, after, MAX_NOTICE_BYTES // 4, FEW_LINES)
         end.say(f"Error: it ended ({ending(daemon)}){'. Its last lines:' if last_words.rows else '.'}")
@@ -3786,9 +3797,8 @@ def notices(registry: Registry, reader: Reader, room: int) -> Reply:
             errors = reader.baseline(daemon, max(daemon.after, place.announced)).new_errors(output)
             if errors:
                 count, (number, cause) = plural(len(errors), "new error"), errors[-1].headline
-                news.say(
-                    f"Notice: daemon {name} has logged {count}, the latest at line {number}: {one_line(cause.strip())}"
-                )
+                latest = f"the latest at line {number}: {one_line(cause.strip())}"
+                news.say(f"Notice: daemon {name} has logged {count}, {latest}")
                 news.show(Told(daemon, announced=errors[-1].last))
     return news
 
@@ -3811,11 +3821,9 @@ def ending_problem(daemon: Daemon, waiting: str) -> str:
     return f"{problem} {local_program(daemon.spec, missing)}{path_used(daemon.spec)}"
 
 
-def problem(result: Result, is_closing: bool) -> str:
-    """Why a wait has failed, if it has."""
-    daemon, asked = result.daemon, result.asked
-    goals = [PARAMETERS[name].goal.format(asked[name]) for name in result.unmet if name in asked]
-    waiting = f" while waiting for {' and '.join(filter(None, goals))}" if any(goals) else ""
+def problem(result: Result, goals: str, is_closing: bool) -> str:
+    """Why a wait has failed, if it has. `goals` are those that it has not met."""
+    daemon, asked, waiting = result.daemon, result.asked, goals and f" while waiting for {goals}"
     if daemon.stop_asked:
         return f"it was stopped by another call{waiting}."
     if not daemon.running and (waiting or daemon.failed):
@@ -3828,9 +3836,8 @@ def problem(result: Result, is_closing: bool) -> str:
         Outcome.SUPERSEDED: "it has settled with no new match",
         Outcome.TIMED_OUT: waiting and f"timed out ({why}){waiting}",
     }
-    is_bad = (
-        result.answer and result.answer.is_bad and (result.outcome is Outcome.BAD_ANSWER or "url" not in result.unmet)
-    )
+    is_answered = result.outcome is Outcome.BAD_ANSWER or "url" not in result.unmet
+    is_bad = is_answered and result.answer and result.answer.is_bad
     found = "the request failed" if is_bad else problems.get(result.outcome)
     return f"{found}. {state_now(result)}" if found else ""
 
@@ -3903,12 +3910,9 @@ def errors_remark(result: Result) -> str:
     errors = result.baseline.new_errors(daemon.output)
     if result.outcome is Outcome.ERRORS:
         return "If that error is harmless, wait again."
-    if errors:  # a failed ending has said enough
-        return (
-            ""
-            if daemon.code
-            else f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline[0]}."
-        )
+    if errors:
+        remark = f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline[0]}."
+        return "" if daemon.code else remark  # a failed ending has said enough
     if result.asked.keys() & {"port", "url"} and standing_error(daemon):
         return f"It has {standing_error(daemon)}."
     earlier = [error for error in book.after(result.baseline.after) if error.is_sure]
@@ -3944,18 +3948,14 @@ def contested_ports(result: Result) -> set[int]:
 
 def holder_remarks(result: Result, ports: set[int], survey: Survey) -> Iterator[str]:
     doubt = " This daemon does not hold it, so the service may not be ready." if result.foreign else ""
-    others = survey.not_of(result.daemon)
+    both = " This daemon listens there too, but a request may reach the other."
+    own, others = survey.of(result.daemon), survey.not_of(result.daemon)
     for port in sorted(ports & {listener.port for listener in others})[:3]:
         pid = max(listener.pid for listener in others if listener.port == port)
-        both = (
-            " This daemon listens there too, but a request may reach the other."
-            if port in survey.of(result.daemon)
-            else ""
-        )
         who = f"daemon {survey.owners[pid].name}" if pid in survey.owners else "another process"
         process = survey.processes.get(pid) if pid else None
         program = f" ({one_line(os.fsdecode(process.name), 60)})" if process and process.name else ""
-        yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{both or doubt}"
+        yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{both if port in own else doubt}"
 
 
 # ---- The reply to a wait with no name
@@ -3983,15 +3983,18 @@ def overall_verdict(results: list[Result]) -> str:
 
 
 def brief_state(result: Result) -> str:
-    """A daemon's name, with whatever should not be taken as well."""
-    daemon, is_busy = result.daemon, result.is_busy and result.daemon.running
+    """A daemon's name, with whatever its silence should not be taken to deny."""
+    daemon, usage = result.daemon, result.survey.usage_of(result.daemon)
     error = "" if has_errors(result) else standing_error(daemon)
-    details = ["still busy" if is_busy else "", SUSPENDED if result.survey.usage_of(daemon).is_suspended else ""]
-    file = daemon.tree.streams().file if daemon.running and not has_news(result) else ""
-    details = list(
-        filter(None, [*details, file and f"its output goes to {one_line(file)}", error and f"still has {error}"])
-    )
-    return f"{daemon.name} ({'; '.join(details)})" if details else daemon.name
+    file = "" if has_news(result) else daemon.tree.streams(usage.pids).file
+    details = {
+        "still busy": result.is_busy and daemon.running,
+        SUSPENDED: usage.is_suspended,
+        f"its output goes to {one_line(file)}": file,
+        f"still has {error}": error,
+    }
+    said = "; ".join(detail for detail, holds in details.items() if holds)
+    return f"{daemon.name} ({said})" if said else daemon.name
 
 
 def overall_report(reply: Reply, results: list[Result], jobs: list[Daemon]) -> Reply:
@@ -4010,11 +4013,13 @@ def overall_report(reply: Reply, results: list[Result], jobs: list[Daemon]) -> R
         share = max((room - ONE_NOTICE_BYTES) * weights[0] // sum(weights), MIN_SHARE_BYTES)
         part = Reply(f"{brief_state(result)}:", "" if has_errors(result) else errors_remark(result), limit=share)
         most = EXCERPT_LINES if has_errors(result) else 2 * FEW_LINES
-        reply.extend(with_output(part, result.daemon, result.baseline.after, most))
+        reply.extend(with_output(part, result.daemon, result.baseline.after, most, result))
     return reply.say(last_line.rstrip())
 
 
-# ---- Handlers
+# ======================================================================================
+# Tools: a handler for each, and the table of their parameters and descriptions
+# ======================================================================================
 
 
 class Wording(NamedTuple):
@@ -4026,12 +4031,9 @@ class Wording(NamedTuple):
 class Tools:
     """One client's tools, with a method for each. It returns the `Reply`, or raises `Failure` with its text."""
 
-    def __init__(
-        self, registry: Registry, policy: Policy, env: dict[str, str], is_shared: bool = False, tells_news: bool = True
-    ) -> None:
+    def __init__(self, registry: Registry, policy: Policy, env: dict[str, str], tells_news: bool = True) -> None:
         self.registry, self.loop, self.policy, self.env = registry, registry.loop, policy, env
-        self.is_shared, self.tells_news = is_shared, tells_news
-        self.reader = Reader(registry)
+        self.reader, self.tells_news = Reader(registry), tells_news
 
     def call(self, tool: Tool, given: Json) -> Steps[tuple[str, bool]]:
         self.registry.forget_old()
@@ -4045,16 +4047,15 @@ class Tools:
         except REFUSALS as error:
             reply = Reply().fail(f"the system refused this call: {one_line(error, 600)}")
         except Unfinished as name:
-            is_closing = self.loop.closing_at < NEVER and not self.is_shared
+            is_closing = self.loop.closing_at < NEVER and not self.registry.is_shared
             why = "the server is closing, which stops it" if is_closing else "that goes on"
             reply = Reply().fail(f"daemon {name} has not finished starting or stopping; {why}")
         reply.lines[1:1] = tool.unknown_remark(given)
         # From here nothing yields, so nothing can cancel the call: the reply is as good as sent.
         self.reader.note(reply.told)
-        room = MAX_REPLY_BYTES - size(reply.lines)  # only a long list is ever past the limit
-        news = (
-            notices(self.registry, self.reader, room if room > 0 else MAX_NOTICE_BYTES) if self.tells_news else Reply()
-        )
+        room = MAX_REPLY_BYTES - size(reply.lines)
+        room = room if room > 0 else MAX_NOTICE_BYTES  # only a long list is ever past the limit
+        news = notices(self.registry, self.reader, room) if self.tells_news else Reply()
         self.reader.note(news.told)
         return "\n".join(reply.lines + news.lines), reply.is_error
 
@@ -4079,9 +4080,8 @@ class Tools:
         """A daemon that this client started, or could have."""
         daemon = self.find(name)
         if daemon.spec.inherited is not self.env and (objection := self.policy.objection(daemon.spec)):
-            raise Failure(
-                f"cannot {verb} daemon {name}: another client started it, and {objection} here. {self.policy}"
-            )
+            why = f"another client started it, and {objection} here"
+            raise Failure(f"cannot {verb} daemon {name}: {why}. {self.policy}")
         return daemon
 
     def await_one(self, facts: Facts, kinds: list[type[Condition]], deadline: float) -> Steps[Result]:
@@ -4095,7 +4095,9 @@ class Tools:
         daemon, ports, survey = result.daemon, contested_ports(result), result.survey
         if ports:
             survey = yield from self.registry.survey(self.registry.daemons.values(), Look.STRANGERS)
-        why = problem(result, self.loop.closing_at < NEVER) or (start_problem(result) if wording.is_launch else "")
+        goals = (PARAMETERS[name].goal.format(result.asked[name]) for name in result.unmet if name)
+        why = problem(result, " and ".join(filter(None, goals)), self.loop.closing_at < NEVER)
+        why = why or (start_problem(result) if wording.is_launch else "")
         reply = self.reply(daemon)
         if why or result.outcome is Outcome.RUNAWAY:
             reply.fail(RUNAWAY if result.outcome is Outcome.RUNAWAY else f"{wording.failure}: {why}")
@@ -4105,7 +4107,7 @@ class Tools:
         reply.say(errors_remark(result), *state_remarks(result), *notes)
         timed_out = result.outcome is Outcome.TIMED_OUT and conditions_in(result.asked)
         most = EXCERPT_LINES if not timed_out else 2 * FEW_LINES if why else FEW_LINES
-        return with_output(reply, daemon, after, most, result.match)
+        return with_output(reply, daemon, after, most, result)
 
     def old_code_remarks(self, daemons: list[Daemon]) -> Steps[list[str]]:
         def look() -> list[str]:
@@ -4129,7 +4131,7 @@ class Tools:
             if not old or not old.running:
                 return (yield from self.launch(name, spec, asked, restart=False)), True
             self.check(name, spec)
-            if not old.spec.same_as(spec):
+            if not old.spec.is_twin_of(spec) or old.spec.env != spec.env:
                 raise Failure(
                     f"failed to start daemon {name}: that name is in use by {one_line(' '.join(old.spec.command))},"
                     " with another command, workdir or env. Call daemonize_stop first, or choose another name."
@@ -4146,11 +4148,10 @@ class Tools:
     def restart(self, name: str, **asked: Any) -> Steps[Reply]:
         def steps() -> Steps[Daemon]:
             old = self.find_own(name, "restart")  # only now: a start ahead in line may have changed the command
-            for key in (key for key, value in settings.items() if value != getattr(old.spec, key)):
-                # Approving a restart must not approve more than was started.
-                raise Failure(
-                    f"invalid {key} parameter: a restart cannot change it. Call daemonize_stop, then daemonize_start."
-                )
+            for key, value in settings.items():
+                if value != getattr(old.spec, key):  # approving a restart must not approve more than was started
+                    advice = "Call daemonize_stop, then daemonize_start."
+                    raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
             return (yield from self.launch(name, old.spec, conditions, restart=True))
 
@@ -4162,7 +4163,7 @@ class Tools:
         failure = f"failed to start daemon {name}"
         if objection := self.policy.objection(spec):
             raise Failure(f"{failure}: {objection}. {self.policy}")
-        if not os.path.isdir(spec.workdir):
+        if not os.path.isdir(os.fsencode(spec.workdir)):  # which raises if the locale cannot encode it
             raise Failure(f"{failure}: workdir {one_line(spec.workdir)} does not exist, or is not a directory")
         if sum(daemon.running for daemon in self.registry.daemons.values() if daemon.name != name) >= MAX_RUNNING:
             raise Failure(f"{failure}: {MAX_RUNNING} daemons are running, which is the limit; stop one first")
@@ -4180,17 +4181,14 @@ class Tools:
         facts = self.facts(daemon, self.reader.baseline(daemon, daemon.after), asked, is_start=True)
         loads: list[type[Condition]] = [] if "url" in asked else [Loads]  # an answer says more
         result = yield from self.await_one(facts, [*(kinds or [Listens]), *loads], deadline)
-        wording = Wording(
-            f"Daemon started successfully: {status(result)}", f"failed to start daemon {daemon.name}", True
-        )
+        success, failure = "Daemon started successfully", f"failed to start daemon {daemon.name}"
         if not is_new:
-            wording = Wording(f"Daemon already running: {status(result)}", f"daemon {daemon.name} is already running")
+            success, failure = "Daemon already running", f"daemon {daemon.name} is already running"
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
-        twin = next(
-            (other.name for other in others if other.spec._replace(env=daemon.spec.env).same_as(daemon.spec)), ""
-        )
-        notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
+        twins = [other.name for other in others if other.spec.is_twin_of(daemon.spec)]
+        notes += tuple(f"Daemon {twin} runs the same command in the same workdir." for twin in twins[:1])
         notes += (f"Log file: {one_line(file.path, 1000)}" if file and file.path else "",)
+        wording = Wording(f"{success}: {status(result)}", failure, is_launch=is_new)
         return (yield from self.report(result, wording, after, *notes))
 
     def wait(self, name: str | None = None, since: int | None = None, **asked: Any) -> Steps[Reply]:
@@ -4221,8 +4219,8 @@ class Tools:
         known = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.running or daemon in untold]
         jobs = [daemon for daemon in known if daemon.running and daemon.asked.get("until_exit") and daemon.code is None]
         watch = Watch(self.registry, [daemon for daemon in known if daemon not in jobs])
-        waits = [Wait(Facts(watch, daemon, self.reader.baseline(daemon), {}), [Settles]) for daemon in watch.daemons]
-        waits += [Wait(Facts(watch, job, self.reader.baseline(job), {}), []) for job in jobs]  # in case they end
+        facts = [Facts(watch, daemon, self.reader.since_unshown_error(daemon), {}) for daemon in known]
+        waits = [Wait(each, [] if each.daemon in jobs else [Settles]) for each in facts]  # a job may end meanwhile
         results = yield from run_waits(watch, waits, deadline)
         results = [result for result in results if result.daemon not in jobs or not result.daemon.running]
         notes: list[str] = []
@@ -4271,7 +4269,11 @@ class Tools:
         elif not daemon.stop_asked:
             head, after = f"{head} ({ending(daemon)})", self.reader.baseline(daemon).after
         reply = self.reply(daemon).say(head).show(Told(daemon, ending=True))
-        return with_output(reply, daemon, after, FEW_LINES) if daemon.output.log.lines(after) else reply
+        return (
+            with_output(reply, daemon, after, FEW_LINES)
+            if daemon.output.log.lines(max(after, daemon.last - ROWS))
+            else reply
+        )
 
     def overview(self) -> Steps[Reply]:
         daemons = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.listed]
@@ -4570,7 +4572,7 @@ class Session:
     def answer(self, method: str, params: Json) -> Steps[Json]:
         meta = meta_of(params)
         stateless = is_stateless(method, meta)
-        life = SHARED_LIFE if self.tools.is_shared else OWN_LIFE
+        life = SHARED_LIFE if self.tools.registry.is_shared else OWN_LIFE
         about = {"capabilities": {"tools": {}}, "instructions": f"{INSTRUCTIONS} {life}"}
         cache = {"ttlMs": 3_600_000, "cacheScope": "private"} if stateless else {}
         result: Json
@@ -4650,9 +4652,8 @@ class Outbox:
         self.lines.put(line)
 
 
-def make_registry(loop: Loop, options: Json) -> Registry:
-    lines, timeout = options.get("max_lines", MAX_LINES), options.get("stop_timeout", STOP_TIMEOUT)
-    return Registry(loop, lines, timeout, options.get("log_dir"))
+def warn(text: object) -> None:
+    print(f"mcp-daemonize: {text}", file=sys.stderr)
 
 
 def make_policy(options: Json) -> Policy:
@@ -4664,7 +4665,7 @@ def serve(options: Json) -> NoReturn:
     if os.isatty(0):
         print("mcp-daemonize is waiting for an MCP client on stdin. Try --check or --help.", file=sys.stderr)
     loop = Loop()
-    registry = make_registry(loop, options)
+    registry = Registry(loop, options, is_shared=False)
     outbox = Outbox(open(1, "wb", closefd=False), lambda: loop.events.put(session.close))  # noqa: SIM115
     session: Session | Relay
     if "share" in options:
@@ -4744,7 +4745,7 @@ class Holder:
 
     def __init__(self, path: str, options: Json) -> None:
         self.path, self.inode, self.options, self.loop = path, os.stat(path).st_ino, options, Loop()
-        self.registry = make_registry(self.loop, options)
+        self.registry = Registry(self.loop, options, is_shared=True)
         self.clients: list[Task] = []
         self.linger: float = LINGER
         self.must_leave = False
@@ -4755,7 +4756,7 @@ class Holder:
         options, env = dict(greeting["options"]), dict(greeting["env"])
         self.linger = as_number(options.get("linger", self.linger), whole=False)
         self.must_leave = self.must_leave or "leave" in options
-        return Tools(self.registry, make_policy(options), env, is_shared=True, tells_news="action" not in options)
+        return Tools(self.registry, make_policy(options), env, tells_news="action" not in options)
 
     def accept(self, link: socket.socket) -> None:
         with suppress(OSError):  # no thread is to be had, so it sees its socket close
@@ -4843,10 +4844,9 @@ def join(folder: str, options: Json, may_start: bool) -> socket.socket | None:
         if greeting.get("protocol") != SHARE_PROTOCOL:
             ending = f"is of another version. End it, and its daemons, with: kill {greeting.get('pid')}"
             raise Failure(f"the holder of {folder} {ending if greeting else 'exited before it answered'}")
-        for name in (
-            name for name in HOLDER_OPTIONS if name in options and options[name] != greeting["options"].get(name)
-        ):
-            print(f"mcp-daemonize: {as_flag(name)} is ignored: the holder keeps its first client's", file=sys.stderr)
+        for name in HOLDER_OPTIONS:
+            if name in options and options[name] != greeting["options"].get(name):
+                warn(f"{as_flag(name)} is ignored: the holder keeps its first client's")
         link.settimeout(None)
         return link.dup()
 
@@ -4990,19 +4990,14 @@ def print_logs(client: Client, name: str, since: int, follow: Callable[[str], ob
         since = int(resume) if int(resume) >= since else 0  # a new start of the name counts from 1 again
 
 
-def last_line(client: Client, name: str) -> int:
-    return int(re.findall(r"since=(\d+)\]$", client.demand("logs", name=name, tail=1))[0])
-
-
 def show_logs(client: Client, options: Json) -> int:
     name, errors, tail = options["name"], "errors" in options, options.get("tail", EXCERPT_LINES)
-    since = last_line(client, name)
+    since = int(re.findall(r"since=(\d+)\]$", client.demand("logs", name=name, tail=1))[0])
     if errors:
-        print(client.demand("logs", name=name, tail=tail, errors=True).partition("Daemon logs:\n")[2] or NO_ERRORS)
+        print(client.demand("logs", name=name, tail=tail or 1, errors=True).partition("Daemon logs:\n")[2] or NO_ERRORS)
     if not errors or "follow" in options:
-        print_logs(
-            client, name, since if errors else max(since - tail, 0), lambda _: "follow" in options, errors=errors
-        )
+        first = since if errors else max(since - tail, 0)
+        print_logs(client, name, first, lambda _: "follow" in options, errors=errors)
     return 0
 
 
@@ -5017,7 +5012,7 @@ def run_in_front(client: Client, options: Json) -> int:
         other = find_holder(options)  # the first connection may be in the middle of an answer
         print(other.call("stop", name=name) if other else "", file=sys.stderr)
         raise
-    print(f"mcp-daemonize: {name} {state}", file=sys.stderr)
+    warn(f"{name} {state}")
     code = re.search(r"exit code (\d+)", state)
     return int(code[1]) if code else 0 if state == "was stopped" else 1
 
@@ -5041,9 +5036,8 @@ def act(options: Json) -> int:
         return 0
     if action in ("logs", "run") or "all" in options:
         return {"logs": show_logs, "run": run_in_front, "stop": stop_all}[action](client, options)
-    text = client.call(
-        action, **{key: options[key] for key in ("name", "wait_for", "url", "timeout") if key in options}
-    )
+    arguments = {key: options[key] for key in ("name", "wait_for", "url", "timeout") if key in options}
+    text = client.call(action, **arguments)
     print(text)
     return 1 if client.failed or text.startswith("Errors in ") else 0
 
@@ -5103,16 +5097,15 @@ class Check:
             self.step("read the request in its log", '"GET / HTTP/1.1" 200' in reply, reply)
             reply = client.call("stop", name="check")
             self.step("stop it", reply.startswith("Daemon stopped successfully") and not self.fetch(), reply)
-            client.call(
-                "start", name="work", command=[interpreter(), "-Ic", "while 1: 0"], workdir=self.folder, timeout=0
-            )
+            spin = [interpreter(), "-Ic", "while True: pass"]
+            client.call("start", name="work", command=spin, workdir=self.folder, timeout=0)
             sees_work = client.call("wait", timeout=1).startswith("Still busy")
             client.call("stop", name="work")
             self.start(client, "start it again")
         self.step("kill the MCP server: the web server ends too", self.web_server_ends())
         return [
             (sees_ports, "a daemon's ports are found"),
-            (sees_work, "silent work is seen (or silence alone decides)"),
+            (sees_work, "silent work is seen; without that, silence alone decides"),
         ]
 
     def sharing(self) -> tuple[bool, str]:
@@ -5164,8 +5157,6 @@ HOSTS = {  # where each keeps its configuration, and whether it is a desktop app
     "opencode": ("opencode.json", False),
     "vscode": (".vscode/mcp.json", True),
 }
-
-
 TOOLCHAIN = (  # variables that say where tools are, and hold no secret
     "VIRTUAL_ENV CONDA_PREFIX PYTHONPATH PYENV_ROOT NVM_DIR NVM_BIN NODE_ENV NODE_OPTIONS NODE_EXTRA_CA_CERTS JAVA_HOME"
     " GEM_HOME GEM_PATH RBENV_ROOT GOPATH GOROOT CARGO_HOME RUSTUP_HOME DOTNET_ROOT DOCKER_HOST SSH_AUTH_SOCK"
@@ -5183,9 +5174,7 @@ def host_config(host: str, flags: list[str]) -> str:
     dump = partial(json.dumps, ensure_ascii=False)
     if HOSTS[host][1]:
         entry["env"] = {"PATH": user_environment().get("PATH", os.defpath)}
-    stripped = [
-        name for name in TOOLCHAIN.split() if "AUTH" in name and name in os.environ
-    ]  # one unset would come empty
+    stripped = [name for name in TOOLCHAIN.split() if "AUTH" in name and name in os.environ]  # unset, it comes empty
     if host == "gemini" and stripped:
         entry["env"] = {name: f"${name}" for name in stripped}
     if host == "codex":  # JSON's strings and arrays are TOML's too
@@ -5224,9 +5213,8 @@ def path(text: str) -> str:
 def add_actions(parser: Any) -> None:
     def action(name: str, summary: str, example: str, **name_options: Any) -> Any:
         settings = {"help": summary, "description": summary, "epilog": f"example: mcp-daemonize {name} {example}"}
-        add = actions.add_parser(
-            name, argument_default=parser.argument_default, allow_abbrev=False, **settings
-        ).add_argument
+        command = actions.add_parser(name, argument_default=parser.argument_default, allow_abbrev=False, **settings)
+        add = command.add_argument
         add("--share", type=path, metavar="DIR", help="the shared folder; by default the nearest from here up")
         if name != "list":
             add("name", metavar="NAME", **name_options)
@@ -5282,17 +5270,13 @@ def parse_command_line(words: list[str]) -> Json:
     add("--linger", type=seconds, metavar="S", help=f"seconds that they outlive their last client (default {LINGER})")
     add_actions(parser)
     end = words.index("--") if "--" in words else len(words)  # argparse would take a second -- out of the command
-    options = {
-        key: value for key, value in vars(parser.parse_args(words[:end])).items() if value is not None or key == "share"
-    }
+    given = vars(parser.parse_args(words[:end])).items()
+    options = {key: value for key, value in given if value is not None or key == "share"}
     action = options.get("action")
     for is_wrong, complaint in (
         (not 0 < options.get("max_lines", 1) <= 1_000_000, "--max-lines must be from 1 to 1000000"),
         (options.get("stop_timeout", 0) > MAX_TIMEOUT, f"--stop-timeout must be from 0 to {MAX_TIMEOUT}"),
-        (
-            (action == "run") != bool(words[end + 1 :]),
-            "a command goes after run NAME --, as in: run web -- npm run dev",
-        ),
+        ((action == "run") != bool(words[end + 1 :]), "a command follows run NAME --, as in: run web -- npm start"),
         (action == "stop" and ("name" in options) == ("all" in options), "stop takes a NAME, or --all"),
     ):
         if is_wrong:
@@ -5301,12 +5285,12 @@ def parse_command_line(words: list[str]) -> Json:
 
 
 def dispatch(words: list[str]) -> int:
-    if words[:1] == ["--hold"]:  # how `start_holder` runs us
+    if len(words) == 3 and words[0] == "--hold":  # how `start_holder` runs us
         hold(*words[1:])
     options = parse_command_line(words) if words else {}  # most hosts give none, and argparse takes time to import
     for name, needed in (("allow_env", "allow"), ("linger", "share")):
         if name in options and needed not in options and "action" not in options:
-            print(f"mcp-daemonize: {as_flag(name)} limits nothing without {as_flag(needed)}", file=sys.stderr)
+            warn(f"{as_flag(name)} limits nothing without {as_flag(needed)}")
     if "check" in options:
         return check()
     if "config" in options:
@@ -5326,7 +5310,7 @@ def main() -> int:
     except BrokenPipeError:  # as in `| head`. A normal exit would try the pipe again, and complain
         os._exit(141)
     except (Failure, OSError) as error:
-        print(f"mcp-daemonize: {error}", file=sys.stderr)
+        warn(error)
         return 1
 
 

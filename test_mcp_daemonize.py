@@ -14,6 +14,7 @@ import select
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ WINDOWS = os.name == "nt"
 WINE = WINDOWS and "WINELOADER" in os.environ
 PORTABLE = bool(os.environ.get("DAEMONIZE_TEST_PORTABLE")) or sys.platform == "darwin"
 PATIENCE = 30  # only a failing test waits this long
+PORTS = itertools.count(10000 + os.getpid() % 40 * 500)
 META = "io.modelcontextprotocol/"
 STATELESS = {META + "protocolVersion": "2026-07-28", META + "clientCapabilities": {}}
 
@@ -85,8 +87,10 @@ def until(condition):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that no other test gets, from below the range that the system hands out."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(PORTS))) as probe:
+            return probe.getsockname()[1]
 
 
 def is_alive(pid):
@@ -132,9 +136,10 @@ class Server:
 
     def __init__(self, *flags, env=None, module=MODULE, portable=PORTABLE, reads=True, site=False, **options):
         command = [sys.executable, module] if site else [sys.executable, "-S", module]
-        if portable:
+        if portable or (module == MODULE and not site):  # an import reuses the compiled file, which saves a minute
             setup = f"sys.path[0] = {os.path.dirname(module)!r}; import mcp_daemonize as m"
-            command = py(f"{setup}; m.HAS_PROC = m.HAS_SUBREAPER = False; sys.exit(m.main())")
+            setup += "; m.HAS_PROC = m.HAS_SUBREAPER = False" if portable else ""
+            command = py(f"{setup}; sys.exit(m.main())")
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             [*command, *flags],
@@ -291,7 +296,7 @@ class ServerTest(unittest.TestCase):
             names = re.findall(r"(?m)^  - (.*?)\[", server.call("list"))
             for number in [server.send("stop", name) for name in names]:
                 server.reply(number)
-        self.assertEqual(server.close(), "")
+        self.assertFalse(errors := server.close(), errors)
 
     @property
     def server(self):
@@ -354,7 +359,7 @@ class ServerTest(unittest.TestCase):
 
 
 class PatientTest(ServerTest):
-    """These spend their time waiting for a daemon to settle, so several run at once."""
+    """These wait for a daemon to settle. They run apart from the tests that keep the processor busy."""
 
     def wait(self, name=None, **arguments):
         return self.call("wait", name, **arguments)
@@ -623,6 +628,7 @@ class ErrorShapeTest(unittest.TestCase):
             "  console.log\n    hi\n\n      at Object.log (a.test.js:1:35)",
             'Traceback (most recent call last):\n  File "a.py", line 1, in f\nKeyboardInterrupt',
             "warn: Web.Https[3]\n      Failed to determine the port.",
+            "⚠ ./lib/a.js\nModule not found: Can't resolve 'optional'",
             "●  Shop 4.2.2 (with Vite 7.3.0)",
             "  Cart Load (1.7ms)  SELECT 1\n  ↳ app/models/cart.rb:82:in `add'",
             'LOG:  background worker "launcher" (PID 54) exited with exit code 1',
@@ -759,6 +765,7 @@ class ErrorsViewTest(ServerTest):
     def test_a_failed_run_has_an_error_even_if_no_shape_matched(self):
         self.start(printing("no licence, goodbye\n", "sys.exit(3)"))
         self.assertOk(self.call("logs", errors=True), "Daemon logs:\nError", "exit code 3", "1: no licence, goodbye")
+        self.assertOk(self.call("logs", errors=True, since=1), "No errors found")
 
     def test_a_possible_error_is_shown_as_such_and_raises_no_alarm(self):
         puppet = self.puppet()
@@ -1247,8 +1254,8 @@ class PortsTest(ServerTest):
         self.assertFails(self.server.reply(wait), "wait for daemon d failed", "timed out")
 
     def test_a_busy_port_that_was_freed_counts_when_it_opens_again(self):
-        with socket.create_server(("127.0.0.1", 0)) as first:
-            port = first.getsockname()[1]
+        port = free_port()
+        with socket.create_server(("127.0.0.1", port)):
             self.puppet()
         self.assertFails(self.call("wait", port=port, timeout=0), "wait for daemon d failed", "timed out")
         with socket.create_server(("127.0.0.1", port)):
@@ -1552,6 +1559,15 @@ class EditTest(PatientTest):
         puppet.print("watching")
         until(lambda: self.call("logs").texts)
         self.assertOk(self.working(puppet, r"print(end='\x1b[?25l\rwatching\x1b[0m')"), "No daemon reacted")
+        self.assertOk(self.working(puppet, r"print('line\n' * 99, end='\x1b[0m')"), "All settled")
+        self.assertOk(self.wait(timeout=0), "No daemon reacted")
+
+    def test_an_error_that_a_short_read_passed_over_still_counts(self):
+        self.say(self.puppet(), "".join(f"ERROR {'a' * n}\n" for n in range(1, 150)) + "ok\n")
+        self.assertEqual(self.call("logs", tail=1).texts, ["ok"])
+        shown = set()
+        until(lambda: shown.update((reply := self.wait(timeout=0)).lines) or not reply.startswith("Errors in d."))
+        self.assertEqual(len(shown), 150)
 
     def test_a_changed_file_that_nothing_took_up_is_named(self):
         self.puppet()
@@ -1724,11 +1740,11 @@ class UrlTest(PatientTest):
             def log_message(self, *_):
                 asked.add(self.path)
 
-        asked, web = set(), http.server.HTTPServer(("127.0.0.1", 0), Page)
+        asked, web = set(), socketserver.TCPServer(("127.0.0.1", 0), Page)  # HTTPServer would look its own name up
         threading.Thread(target=web.serve_forever, args=(0.05,), daemon=True).start()
         self.addCleanup(web.server_close)
         self.addCleanup(web.shutdown)
-        return web.server_port, asked
+        return web.server_address[1], asked
 
     def test_an_answer_meets_it_and_a_body_is_quoted_unless_it_is_a_good_page(self):
         self.assertOk(self.web(), "Daemon started successfully", "\nGET /: 200\n", '"GET / HTTP/1.1" 200')
@@ -2331,7 +2347,7 @@ class LogFileTest(ServerTest):
 
 
 @posix_only
-class SharingTest(PatientTest):
+class SharingTest(ServerTest):
     def setUp(self):
         super().setUp()
         self.socket = product.socket_path(self.folder, create=True)
@@ -2343,7 +2359,7 @@ class SharingTest(PatientTest):
             os.unlink(self.socket)
 
     def finish(self, server):
-        self.assertEqual(server.close(), "")
+        self.assertFalse(errors := server.close(), errors)
 
     def client(self, *flags, **options):
         server = self.serve("--share", self.folder, *flags, **options)
@@ -2355,11 +2371,11 @@ class SharingTest(PatientTest):
         with self.raw_client() as link, link.makefile("rb") as stream:
             return json.loads(stream.readline())["pid"]
 
-    def raw_client(self, greeting=None):
+    def raw_client(self):
         link = socket.socket(socket.AF_UNIX)
         link.settimeout(PATIENCE)
         link.connect(self.socket)
-        link.sendall(greeting or json.dumps({"protocol": 1, "options": {}, "env": {}}).encode() + b"\n")
+        link.sendall(json.dumps({"protocol": 1, "options": {}, "env": {}}).encode() + b"\n")
         return link
 
     def launch(self, *words, module=MODULE, **options):
@@ -2484,8 +2500,9 @@ class SharingTest(PatientTest):
         self.client()
         puppet = self.puppet()
         for rubbish in (b"\xff\n", b"[]\n", b'{"protocol":1,"options":{"linger":"x"},"env":{}}\n', b"x" * 5000000):
-            with suppress(ConnectionError):
-                self.raw_client(rubbish).close()
+            with suppress(ConnectionError), socket.socket(socket.AF_UNIX) as link:
+                link.connect(self.socket)
+                link.sendall(rubbish)
         with self.raw_client() as deaf, self.assertRaises(ConnectionError):
             for _ in range(99):
                 deaf.sendall(b'{broken\n{"jsonrpc":"2.0","id":1,"method":"tools/list"}\n' * 999)
@@ -2763,8 +2780,12 @@ class CommandLineTest(ServerTest):
 
 
 class SideBySide(unittest.TestSuite):
+    def __init__(self, tests, width):
+        super().__init__(tests)
+        self.width = width
+
     def run(self, result):
-        with ThreadPoolExecutor(2 if WINDOWS or PORTABLE else 6) as pool:
+        with ThreadPoolExecutor(self.width) as pool:
             list(pool.map(lambda test: test(result), self))
         return result
 
@@ -2772,7 +2793,8 @@ class SideBySide(unittest.TestSuite):
 def load_tests(loader, suites, pattern):
     tests = [test for suite in suites for test in suite]
     patient = [test for test in tests if isinstance(test, PatientTest)]
-    return unittest.TestSuite([*(test for test in tests if test not in patient), SideBySide(patient)])
+    others = [test for test in tests if test not in patient]
+    return unittest.TestSuite([SideBySide(others, 3), SideBySide(patient, 3 if WINDOWS or PORTABLE else 6)])
 
 
 if __name__ == "__main__":
