@@ -414,6 +414,9 @@ SHAPE_TABLE = r"""
 5xx before the request: sure!
     (?:\[5\d\d\]:?|\| 5\d\d \|.{0,60}|^5\d\d) «GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS» +"?/
     > [GIN] 2026/01/01 - 12:00:00 | 500 | 1ms | ::1 | GET "/cart"
+5xx before the path: sure!
+    ^\[5\d\d«] /»
+    > [500] /cart 45ms
 5xx as a status: sure!
     \b«Completed |Sent |status»(?:(?:_?[cC]ode)?(?:": ?|=)5\d\d\b|5\d\d (?:in|[A-Z]))
     > Completed 500 Internal Server Error in 1ms
@@ -598,8 +601,8 @@ LIBRARY = (
 )
 STAMP = r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{2} [ \d]\d )?\d\d?:\d\d:\d\d[\d.,:+Z-]*(?: [AP]M)?\]?(?: |$)"
 RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
-    r"(?:\d+\|)?[a-z][\w.-]* +\|(?: |$)|\[[a-z\d:@/_-]{1,30}\] (?=.)|[a-z@][\w@/-]*[:#][a-z][a-z:_-]*:(?: |$)"
-    r"|[a-z][\w-]*/[\w/-]+ [a-z][\w:-]*:(?: |$)"
+    r"(?:\d+\|)?[a-z][\w.-]* +\|(?: |$)|\[(?!\d{3}\])[a-z\d:@/_-]{1,30}\] (?=.)"
+    r"|[a-z@][\w@/-]*[:#][a-z][a-z:_-]*:(?: |$)|[a-z][\w-]*/[\w/-]+ [a-z][\w:-]*:(?: |$)"
 )
 ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
 WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
@@ -685,9 +688,9 @@ class Prefixes:
     @staticmethod
     @lru_cache(256)
     def is_name(prefix: str) -> bool:
-        text = prefix + " x"
+        text = prefix + " /"
         # A capital before a colon is a label or an exception's class.
-        return shape_of(text) is PLAIN and not re.search(f"{HARMLESS}|^(?:{DETAIL}|{LINK})|[A-Z].*: x", text)
+        return shape_of(text) is PLAIN and not re.search(f"{HARMLESS}|^(?:{DETAIL}|{LINK})|[A-Z].*: /$", text)
 
     def split(self, text: str) -> tuple[str, str]:
         """The program that a line is from, if it says, and its message."""
@@ -783,7 +786,8 @@ class Block:
             return bool(self.faults or self.is_bare_trace) and not is_again
         if shape.is_fault:  # a second one of a kind is another failure
             is_inside = indent(text) > self.margin + 1 and shape is not next(iter(self.faults), entry).shape
-            return not strays and (is_inside or all(fault.shape is not shape for fault in self.faults))
+            is_near = strays <= (1 if shape.name.startswith("5xx") else 0)  # the status that an error has caused
+            return is_near and (is_inside or all(fault.shape is not shape for fault in self.faults))
         if shape.grade == "frame" or re.match(PLACE, text):  # Go alone gives each frame two lines
             return strays < 2 and (not strays or not self.is_traced or ".go:" in text)
         is_inside = strays < 2 and indent(text) > self.margin + 1
@@ -1611,7 +1615,7 @@ class PosixTree:
             recent, self.last_bytes = self.last_bytes + chunk, (self.last_bytes + chunk)[-3:]  # a query may be split
             if queries := recent.count(b"\x1b[6n"):  # IPython and others ask where the cursor is, and wait
                 with suppress(OSError):
-                    os.write(self.output.fileno(), b"\x1b[1;1R" * min(queries, ROWS))
+                    os.write(self.output.fileno(), b"\x1b[%d;1R" % ROWS * min(queries, ROWS))
         if self.capacity < MIB and len(chunk) > self.capacity // 2 and HAS_PROC:
             import fcntl
 
@@ -2990,7 +2994,9 @@ class Listens(Condition):
     wants_ports = True
 
     def check(self) -> Outcome:
-        is_over = "timeout" not in self.facts.asked and self.facts.has_lasted(START_TIME)
+        is_busy = self.findings["is_busy"] = self.watch.is_busy(self.daemon) and not self.watch.survey.of(self.daemon)
+        patience = START_TIME + LOAD_TIMEOUT if is_busy else START_TIME  # one that is still loading may yet fail
+        is_over = "timeout" not in self.facts.asked and self.facts.has_lasted(patience)
         return Outcome.MET if is_over or self.watch.survey.of(self.daemon) else Outcome.UNMET
 
 

@@ -581,6 +581,7 @@ class ErrorShapeTest(unittest.TestCase):
         "** (RuntimeError) no pears\n    (shop 0.1.0) lib/cart.ex:9: Cart.add/2",
         "WARNING: DATA RACE\nRead at 0x1 by goroutine 9:\n  main.f()\n      /app/m.go:2 +0x2c",
         "TypeError: no cart\n    at f (/app/a.js:1:1)\n\nNode.js v22.1.0\n[nodemon] app crashed - waiting",
+        "Error: Expected '>'\n> 1 | <p>hi</p\n\nIn the page\n\n GET / 500 in 2.4s",
         "npm error Missing script: dev\nnpm error\nnpm error To see a list of scripts, run:",
     )
 
@@ -1224,7 +1225,9 @@ class PortsTest(ServerTest):
     def slow_lsof(self):
         """Serve with an lsof that, after looking, waits for as long as the returned file exists."""
         gate, lsof = Path(self.folder, "gate"), Path(self.folder, "lsof")
-        lsof.write_text(f'#!/bin/sh\nlsof "$@"\nwhile [ -e {gate} ]; do echo >{gate}.held; sleep 0.01; done\n')
+        lsof.write_text(
+            f'#!/bin/sh\nlsof "$@"\necho >>{gate}.looks\nwhile [ -e {gate} ]; do echo >{gate}.held; sleep 0.01; done\n'
+        )
         lsof.chmod(0o755)
         self.serve(module=self.altered('["lsof",', f'["{lsof}",'), portable=True)
         return gate
@@ -1246,10 +1249,13 @@ class PortsTest(ServerTest):
         gate, port = self.slow_lsof(), free_port()
         puppet = self.puppet()
         puppet.run(f"import socket; web = socket.create_server(('127.0.0.1', {port}))")
+        wait = self.pending(wait_for="ready", port=port, timeout=8)
+        until(lambda: Path(f"{gate}.looks").stat().st_size > 7)
         gate.touch()
-        wait = self.pending(port=port, timeout=3)
-        until(Path(f"{gate}.held").exists)  # it has seen the port open
+        until(Path(f"{gate}.held").exists)  # every look so far has seen the port open
         puppet.run("web.close()")
+        self.say(puppet, "ready\n")
+        puppet.run("time.sleep(.2)")  # past the pause that follows a match
         gate.unlink()
         self.assertFails(self.server.reply(wait), "wait for daemon d failed", "timed out")
 
@@ -1336,7 +1342,7 @@ class BlindSpotTest(PatientTest):
     @posix_only
     def test_a_question_about_the_cursor_is_answered(self):
         code = "import tty; tty.setraw(0); print(end='\\x1b['); time.sleep(.1); print('6n'); print(os.read(0, 9))"
-        self.assertOk(self.start(py(code), pty=True, until_exit=True), "Daemon finished", r"\x1b[1;1R")
+        self.assertOk(self.start(py(code), pty=True, until_exit=True), "Daemon finished", r"\x1b[40;1R")
 
     def test_a_full_screen_is_warned_of(self):
         reply = self.start(printing("\x1b[?1049h\x1b[3;1Hready\n"), wait_for="ready")
@@ -1672,6 +1678,10 @@ class StartVerdictTest(PatientTest):
                 code = listening(conditions.get("port", 0)).replace("time.sleep(99)", busy(0.7) + then)
                 self.assertFails(self.start(py(code), f"{name}{len(conditions)}", **conditions), "failed to", part)
 
+    @needs_cpu_time
+    def test_a_start_with_no_condition_gives_one_that_is_still_loading_more_time(self):
+        self.assertFails(self.start(py(busy(2.5) + "sys.exit(3)")), "failed to start daemon d", "exit code 3")
+
     def test_a_restart_refuses_new_settings_and_unknown_arguments_are_named(self):
         puppet = self.puppet()
         for change in ({"env": ["A=b"]}, {"command": IDLE}):
@@ -1769,12 +1779,12 @@ class UrlTest(PatientTest):
 
     def test_old_code_is_not_asked(self):
         port, puppet = free_port(), self.puppet()
-        serve = f"import socket; web = socket.create_server(('127.0.0.1', {port}))\n"
-        puppet.run(serve)
-        code = (
-            f"time.sleep(.5); print('Reloading...'); time.sleep(2); web.close()\n{serve}print('ready')\n"
-            "link = web.accept()[0]; link.recv(999); link.send(b'HTTP/1.0 201 New\\r\\n\\r\\n'); link.close()"
+        puppet.run(
+            f"import socket, _thread; web, status = socket.create_server(('127.0.0.1', {port})), b'200'\n"
+            "def answer(): link = web.accept()[0]; link.recv(999); link.send(b'HTTP/1.0 ' + status); link.close()\n"
+            "_thread.start_new_thread(answer, ())"
         )
+        code = "time.sleep(.5); print('Reloading...'); time.sleep(2); status = b'201'; print('ready')"
         self.assertOk(self.working(puppet, code, "d", url="/"), "GET /: 201")
 
     def test_a_body_with_no_end_is_cut_short(self):

@@ -46,8 +46,8 @@ def timed(work):
     return time.perf_counter() - began
 
 
-def ready_server(*flags):
-    server = Server(*flags, site=True)
+def ready_server(*flags, **options):
+    server = Server(*flags, site=True, **options)
     server.request("initialize", protocolVersion="2025-11-25")
     return closing(server)
 
@@ -73,9 +73,9 @@ def writer(unit, megabytes):
     )
 
 
-def first_answer(*flags):
+def first_answer(*flags, **options):
     began = time.perf_counter()
-    with ready_server(*flags):
+    with ready_server(*flags, **options):
         return time.perf_counter() - began
 
 
@@ -84,6 +84,11 @@ def launch():
         return timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS]))
 
     compare("launch to first answer", first_answer, bare, 3.5, 21)
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:  # as `pip install` writes one
+        print("import mcp_daemonize; mcp_daemonize.main()", file=script, flush=True)
+        compare("  once installed, and so compiled", partial(first_answer, module=script.name), bare, 3.5, 21)
+        with ready_server(module=script.name) as server:
+            report("  and its memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 25, " MiB")
 
 
 def capture(unit, megabytes, growth, **conditions):
