@@ -2746,11 +2746,11 @@ class Watch:
         self.is_fresh = False  # whether the latest has only just come in
         self.looking: Task | None = None
 
-    def look(self, at_once: bool, at_ports: bool) -> None:
+    def look(self, conditions: list[Condition], at_once: bool) -> None:
         if not self.looking and (at_once or self.loop.reached(self.look_at)):
-            # Another of our daemons on the port must not pass for Docker.
-            daemons = {*self.daemons, *(self.registry.daemons.values() if at_ports else ())}
-            look = Look.PORTS if at_ports or at_once else Look.PROCESSES
+            wants_others = any(condition.wants_others for condition in conditions)
+            daemons = {*self.daemons, *(self.registry.daemons.values() if wants_others else ())}
+            look = Look.PORTS if at_once or any(condition.wants_ports for condition in conditions) else Look.PROCESSES
             self.looking = self.loop.add(self.registry.survey(daemons, look, self.survey))
 
     def take_in(self) -> None:
@@ -2881,7 +2881,7 @@ class Condition:
     """One thing that a wait asks for. `check` runs after every event, and never blocks."""
 
     name = ""  # of the parameter that asks for it
-    wants_ports = False
+    wants_ports = wants_others = False  # what its surveys must cover, besides the daemon's processes
 
     def __init__(self, facts: Facts) -> None:
         self.facts, self.watch, self.daemon, self.output = facts, facts.watch, facts.daemon, facts.output
@@ -2972,6 +2972,7 @@ class Matches(Condition):
 
 class PortOpen(Condition):
     name, wants_ports = "port", True
+    wants_others = True  # another of our daemons on the port must not pass for Docker
 
     def check(self) -> Outcome:
         port, survey = self.facts.asked[self.name], self.watch.survey
@@ -3165,7 +3166,7 @@ def run_waits(watch: Watch, waits: list[Wait], deadline: float) -> Steps[list[Re
             decided_at = min(decided_at, time.monotonic()) if len(outcomes) == len(waits) else NEVER
             if watch.survey.taken_at >= decided_at and watch.survey.look is Look.PORTS:  # a reply names the ports
                 return list(map(Wait.result, waits, outcomes))
-            watch.look(at_once=decided_at < NEVER, at_ports=any(condition.wants_ports for condition in conditions))
+            watch.look(conditions, at_once=decided_at < NEVER)
             yield
 
 
@@ -4017,7 +4018,7 @@ def overall_report(reply: Reply, results: list[Result], jobs: list[Daemon]) -> R
         # An error gets four times the room of other news, and what one daemon leaves goes to the next.
         weights = [4 if has_errors(other) else 1 for other in rest]
         share = max((room - ONE_NOTICE_BYTES) * weights[0] // sum(weights), MIN_SHARE_BYTES)
-        part = Reply(f"{brief_state(result)}:", "" if has_errors(result) else errors_remark(result), limit=share)
+        part = Reply(f"From {brief_state(result)}:", "" if has_errors(result) else errors_remark(result), limit=share)
         most = EXCERPT_LINES if has_errors(result) else 2 * FEW_LINES
         reply.extend(with_output(part, result.daemon, result.baseline.after, most, result))
     return reply.say(last_line.rstrip())
@@ -4072,7 +4073,8 @@ class Tools:
 
     def latest_line(self, given: Json) -> str:
         """For progress reports, which people see and models do not: it does not count as shown."""
-        daemon = self.registry.daemons.get(str(given.get("name")))
+        named = [daemon for name, daemon in self.registry.daemons.items() if str(given.get("name") or name) == name]
+        daemon = max(named, key=lambda daemon: daemon.output.printed_at, default=None)
         lines = daemon.output.log.lines(max(daemon.after, daemon.output.log.total - ROWS)) if daemon else []
         return next((shorten(text, 200) for _, text in reversed(lines) if text), "no output yet")
 
@@ -4125,7 +4127,7 @@ class Tools:
         with suppress(*REFUSALS):  # a note is not worth a failed call
             pairs = zip(daemons, (yield from self.loop.in_thread(look)))
             return [
-                f"{one_line(file)} was changed after {one_line(daemon.name)} last loaded: {advice}."
+                f"The file {one_line(file)} was changed after {one_line(daemon.name)} last loaded: {advice}."
                 for daemon, file in pairs
                 if file
             ]
@@ -4191,8 +4193,8 @@ class Tools:
         if not is_new:
             success, failure = "Daemon already running", f"daemon {daemon.name} is already running"
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
-        twins = [other.name for other in others if other.spec.is_twin_of(daemon.spec)]
-        notes += tuple(f"Daemon {twin} runs the same command in the same workdir." for twin in twins[:1])
+        twin = next((other.name for other in others if other.spec.is_twin_of(daemon.spec)), "")
+        notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
         notes += (f"Log file: {one_line(file.path, 1000)}" if file and file.path else "",)
         wording = Wording(f"{success}: {status(result)}", failure, is_launch=is_new)
         return (yield from self.report(result, wording, after, *notes))

@@ -106,7 +106,7 @@ def send_signal(pid, number):
 
 def environment(changes):
     """Ours, less what would change the server's choices. None removes a variable."""
-    unset = r"PYTHON(UNBUFFERED|IOENCODING|UTF8)|(NO|FORCE)_COLOR|CI|AI_AGENT|OPENCODE|PYENV_HOOK_PATH|.*AUTH.*"
+    unset = r"PYTHON(UNBUF|IOENC|UTF8|DONTWRITE).*|(NO|FORCE)_COLOR|CI|AI_AGENT|OPENCODE|PYENV_HOOK_PATH|.*AUTH.*"
     env = {**{key: value for key, value in os.environ.items() if not re.fullmatch(unset, key)}, **changes}
     return {key: value for key, value in env.items() if value is not None}
 
@@ -1184,6 +1184,10 @@ class WaitTest(ServerTest):
 
     def test_progress_carries_the_latest_line(self):
         self.say(self.puppet(), "compiling\n")
+        self.server.ask("tools/call", name="daemonize_wait", _meta={"progressToken": 1})
+        self.assertEqual(self.server.take()["params"]["message"], "compiling")
+        self.server.take(lambda message: "result" in message)
+        self.server.inbox.clear()
         arguments = {"name": "d", "until_exit": True}
         self.server.ask("tools/call", name="daemonize_wait", arguments=arguments, _meta={"progressToken": 0})
         first, second = (self.server.take()["params"] for _ in range(2))
@@ -1523,7 +1527,7 @@ class EditTest(PatientTest):
         puppets["api"].print("reloaded\n")
         puppets["web"].print("page reload a.ts\n")
         reply = self.working(puppets["tsc"], "time.sleep(1); print('a.ts(1,2): error TS1: no')")
-        self.assertOk(reply, "Errors in tsc.\ntsc:\n  1: a.ts", "api:\n  1: reloaded", "web:\n  1: page reload")
+        self.assertOk(reply, "Errors in tsc.\nFrom tsc:\n  1: a.ts", "api:\n  1: reloaded", "web:\n  1: page reload")
         self.assertRegex(reply, r"\nNo news from quiet. Not waited for: job, .*$")
         self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\n", "url", "tsc (still has an error")
         self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), "All settled; no new")
@@ -1590,7 +1594,7 @@ class EditTest(PatientTest):
         for name in names:
             self.puppet(name).run("for n in range(9): print('ERROR', chr(65 + n) * 900)")
         told = set()
-        until(lambda: told.update(re.findall(r"(?m)^(\d語+):\n.*\n?.*ERROR", self.wait())) or len(told) == 6)
+        until(lambda: told.update(re.findall(r"(?m)^From (\d語+):\n.*\n?.*ERROR", self.wait())) or len(told) == 6)
 
     def test_conditions_need_a_name(self):
         self.assertFails(self.wait(wait_for="ready"), "invalid name parameter")
