@@ -3012,8 +3012,8 @@ class Loads(Condition):
             self.open_since = NEVER
             return Outcome.MET
         self.wants_ports, self.open_since = True, min(self.open_since, survey.taken_at)
-        quiet = QUIET if facts.new_errors() else 0  # a master takes a moment to give up on its failed worker
-        has_loaded = self.watch.is_resting(self.daemon, self.open_since) and facts.is_idle_for(quiet)
+        may_fail = facts.new_errors() and not facts.is_idle_for(QUIET)  # a master is slow to give up on its worker
+        has_loaded = self.watch.is_resting(self.daemon, self.open_since) and not may_fail
         is_over = (has_loaded and not facts.is_reloading()) or facts.loop.reached(self.open_since + LOAD_TIMEOUT)
         return Outcome.MET if is_over else Outcome.HOLDING
 
