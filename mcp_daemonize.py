@@ -47,7 +47,7 @@ import time
 from bisect import bisect
 from collections import deque
 from contextlib import ExitStack, closing, contextmanager, suppress
-from enum import Enum
+from enum import Enum, IntEnum
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, islice, product, takewhile
 from typing import (
@@ -1497,11 +1497,11 @@ FD_SETSIZE = 1024  # `select` takes no higher descriptor, and on macOS `poll` ta
 class ProcessTable:
     """The machine's processes at one moment, read only as far as is needed."""
 
-    def __init__(self, earlier: ProcessTable | None, listeners: list[Listener]) -> None:
+    def __init__(self, earlier_pids: set[str], listeners: list[Listener]) -> None:
         self.listeners = listeners
         self.pids = set(filter(str.isdigit, os.listdir("/proc"))) if HAS_PROC else set()
         # Only a tree with a parent of a newcomer can have grown, and walking the others is most of a look's cost.
-        newcomers = read_processes(map(int, self.pids - earlier.pids)) if earlier else {}
+        newcomers = read_processes(map(int, self.pids - earlier_pids)) if earlier_pids else {}
         self.parents = {process.parent for process in newcomers.values()}
 
     @cached_property
@@ -2474,6 +2474,10 @@ class Daemon:
         return self.state not in (State.STOPPING, State.GONE)
 
     @property
+    def has_processes(self) -> bool:
+        return bool(self.pid) and self.state is not State.GONE
+
+    @property
     def stop_asked(self) -> bool:
         return self.stopped_by is not None
 
@@ -2548,7 +2552,7 @@ class Daemon:
         return Input.SENT
 
 
-class Look(Enum):
+class Look(IntEnum):
     """How much a survey finds out. Each costs more than the one before."""
 
     PROCESSES = 1
@@ -2563,11 +2567,12 @@ class Survey:
         self.taken_at, self.look = time.monotonic(), look
         # Listeners first, so that no owner of one is too young to be among the processes.
         listeners = [] if look is Look.PROCESSES else find_listeners()
-        self.table: ProcessTable = ProcessTable(earlier.table if earlier else None, listeners)
+        table = ProcessTable(earlier.pids if earlier else set(), listeners)  # large, so not kept
+        self.pids: set[str] = table.pids
         before = earlier.usages if earlier else {}
-        self.usages: dict[Daemon, Usage] = {d: d.tree.usage(self.table, before.get(d)) for d in daemons}
+        self.usages: dict[Daemon, Usage] = {d: d.tree.usage(table, before.get(d)) for d in daemons}
         self.owners = {pid: daemon for daemon, usage in self.usages.items() for pid in usage.pids}
-        self.processes = self.table.rows if look is Look.STRANGERS else {}
+        self.processes = table.rows if look is Look.STRANGERS else {}
         self.listeners = sorted(with_owners(listeners, [*self.owners, *self.processes]))
 
     def usage_of(self, daemon: Daemon) -> Usage:
@@ -2615,6 +2620,8 @@ class Registry:
         self.daemons: dict[str, Daemon] = {}
         self.turns: dict[str, Task] = {}  # the last in line for each name
         self.replaced: deque[Daemon] = deque(maxlen=MAX_REMEMBERED)  # runs whose end may still be news
+        self.surveying: Task | None = None  # the last in line of the surveys that take a thread
+        self.wanted: list[Look] = []  # of that one, until it begins
 
     def in_turn(self, name: str, steps: Steps[T]) -> Steps[T]:
         """Run `steps` in a task of their own, so that a cancelled call leaves nothing half done."""
@@ -2675,15 +2682,33 @@ class Registry:
         return daemon
 
     def survey(self, daemons: Iterable[Daemon], look: Look, earlier: Survey | None = None) -> Steps[Survey]:
-        living = [daemon for daemon in daemons if daemon.pid and daemon.state is not State.GONE]
+        living = [daemon for daemon in daemons if daemon.has_processes]
         survey = None
         if look is Look.STRANGERS or looks_run_programs():
             with suppress(BlockingIOError):  # no thread is to be had
-                survey = yield from self.loop.in_thread(partial(Survey, living, look, earlier))
+                survey = yield from self.slow_survey(look)
         # Else it is quick, and a thread would queue for the interpreter behind a flood at every file it reads.
         survey = survey or Survey(living, look, earlier)
         for daemon in living if look is not Look.PROCESSES else ():
             daemon.busy_ports &= {listener.port for listener in survey.listeners}
+        return survey
+
+    def slow_survey(self, look: Look) -> Steps[Survey]:
+        """Of all daemons. Calls that ask while one is under way share the next, so `ps` and `lsof` never pile up."""
+
+        def queued(previous: Task | None) -> Steps[Survey]:
+            while previous and not previous.done:
+                yield
+            living = [daemon for daemon in self.daemons.values() if daemon.has_processes]
+            widest, self.wanted = max(self.wanted), []
+            return (yield from self.loop.in_thread(partial(Survey, living, widest)))
+
+        task = self.surveying if self.surveying and self.wanted else self.loop.add(queued(self.surveying))
+        self.surveying = task
+        self.wanted.append(look)
+        while not task.done:
+            yield
+        survey: Survey = task.outcome()
         return survey
 
     def forget_old(self) -> None:

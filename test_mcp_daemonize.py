@@ -1249,6 +1249,23 @@ class PortsTest(ServerTest):
         self.assertOk(self.server.reply(listing), "Running daemons:")
 
     @posix_only
+    def test_calls_that_come_during_one_lsof_share_the_next(self):
+        gate, port = self.slow_lsof(), free_port()
+        puppet, looks = self.puppet(), Path(f"{gate}.looks")
+        looks.unlink()
+        gate.touch()
+        first = self.server.send("list")
+        until(Path(f"{gate}.held").exists)
+        puppet.run(f"import socket; web = socket.create_server(('127.0.0.1', {port}))")
+        later = [self.server.send("list") for _ in range(20)]
+        self.server.sync()
+        gate.unlink()
+        self.assertNotIn(f":{port}", self.server.reply(first))
+        for number in later:
+            self.assertOk(self.server.reply(number), "Running daemons:", f"http://127.0.0.1:{port}")
+        self.assertEqual(looks.read_text().count("\n"), 2)
+
+    @posix_only
     def test_a_port_is_looked_at_again_before_success(self):
         gate, port = self.slow_lsof(), free_port()
         puppet = self.puppet()
