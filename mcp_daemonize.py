@@ -126,6 +126,7 @@ READ_ON_TIMEOUT = 2  # how long we wait for that silence
 START_TIME = 2  # how long a start with no condition waits for a port
 ERROR_SILENCE = 2  # the silence after an error that ends a wait
 LISTEN_TIME = 1.5  # for a watcher to notice an edit; Django's looks once a second
+EDIT_GAP = 1.25  # results that come further apart than this may each be an edit's
 RELOAD_TIME = 5  # the silence that ends a reload when it has said nothing more
 BUSY_TIMEOUT = 10  # for a daemon to settle, when no reload explains why it has not
 REST_TIME = 0.1  # with no work at all, after which an app counts as loaded
@@ -984,7 +985,7 @@ class Beat:
         if gap < BURST_GAP / 2:
             return
         # A rebuild's result repeats too, as regularly as the edits do.
-        is_edits = (after_reload and not self.steadiness) or (self.is_result and gap >= LISTEN_TIME)
+        is_edits = (after_reload and not self.steadiness) or (self.is_result and max(gap, self.gap) > EDIT_GAP)
         is_steady = abs(gap - self.gap) <= gap / 4 + REST_TIME and not is_edits
         self.steadiness = min(self.steadiness + 1, 3) if is_steady else max(self.steadiness - 1, 0)
         self.steady_since = self.steady_since if self.steadiness else self.at

@@ -1270,15 +1270,18 @@ class PortsTest(ServerTest):
         gate, port = self.slow_lsof(), free_port()
         puppet = self.puppet()
         puppet.run(f"import socket; web = socket.create_server(('127.0.0.1', {port}))")
-        wait = self.pending(wait_for="ready", port=port, timeout=8)
-        until(lambda: Path(f"{gate}.looks").stat().st_size > 7)
+        wait, looks = self.pending(wait_for="ready", port=port, timeout=600), Path(f"{gate}.looks")
+        until(lambda: looks.stat().st_size > 6)
         gate.touch()
         until(Path(f"{gate}.held").exists)  # every look so far has seen the port open
         puppet.run("web.close()")
         self.say(puppet, "ready\n")
         puppet.run("time.sleep(.2)")  # past the pause that follows a match
+        looks.write_text("")
         gate.unlink()
-        self.assertFails(self.server.reply(wait), "wait for daemon d failed", "timed out")
+        until(lambda: self.server.inbox or looks.stat().st_size > 1)
+        puppet.run("os._exit(0)")
+        self.assertFails(self.server.reply(wait), "wait for daemon d failed", f"while waiting for port {port}")
 
     def test_a_busy_port_that_was_freed_counts_when_it_opens_again(self):
         port = free_port()
@@ -1580,6 +1583,14 @@ class EditTest(PatientTest):
         self.assertOk(self.wait("d", timeout=2), "No new output", "heartbeat")
         for _ in range(4):
             self.assertOk(self.working(puppet, "print('built in 5 ms')"), "All settled", "built in 5 ms")
+
+    def test_a_result_that_comes_a_little_early_is_still_no_routine(self):
+        for gaps, is_routine in (([1.6, 1.4, 1.3], False), ([1.4, 1.2], False), ([1, 1.1], True)):
+            start = time.monotonic() - sum(gaps)
+            beat = product.Beat(start, 1, is_request=False, is_result=True)
+            for seconds in itertools.accumulate(gaps):
+                beat.repeat(start + seconds, 1, after_reload=False)
+            self.assertEqual(beat.is_routine, is_routine, gaps)
 
     def test_bytes_that_change_no_text_are_no_reaction(self):
         puppet = self.puppet()
