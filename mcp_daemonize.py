@@ -1777,6 +1777,18 @@ def windows_api(library: str = "kernel32") -> Any:
     return ctypes.windll[library]  # type: ignore[attr-defined]
 
 
+def windows_pipe() -> tuple[IO[bytes], IO[bytes]]:
+    """Its read and write ends. The usual pipe holds 4 KB: a daemon would wait while we search each few lines."""
+    import ctypes
+    import msvcrt
+
+    ends = ctypes.c_void_p(), ctypes.c_void_p()
+    if not windows_api().CreatePipe(*map(ctypes.byref, ends), None, PIECE_BYTES):
+        raise OSError("Windows would not make a pipe for it")
+    read_end, write_end = (msvcrt.open_osfhandle(end.value, 0) for end in ends)  # type: ignore[attr-defined]
+    return open(read_end, "rb", 0), open(write_end, "wb", 0)
+
+
 def windows_command(spec: Spec, env: dict[str, str]) -> tuple[str, str]:
     """The program to run and its command line. Unlike Windows itself, we do not look in the workdir."""
     name, *arguments = spec.command
@@ -1814,21 +1826,22 @@ class WindowsTree:
     def __init__(self, spec: Spec, stop_timeout: float) -> None:
         if spec.pty:
             raise OSError("pty is not available on Windows; start it without")
-        env, kernel, pipe = spec.environment(), windows_api(), subprocess.PIPE
+        env, kernel = spec.environment(), windows_api()
         program, line = windows_command(spec, env)
-        self.leader = subprocess.Popen(
-            line,
-            executable=program,
-            cwd=spec.workdir,
-            env=env,
-            bufsize=0,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=subprocess.STDOUT,
-            creationflags=CREATE_NO_WINDOW | CREATE_SUSPENDED,  # until it is in the job, and is told to begin
-        )
+        self.output, far_end = windows_pipe()
+        with far_end:
+            self.leader = subprocess.Popen(
+                line,
+                executable=program,
+                cwd=spec.workdir,
+                env=env,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=far_end,
+                stderr=subprocess.STDOUT,
+                creationflags=CREATE_NO_WINDOW | CREATE_SUSPENDED,  # until it is in the job, and is told to begin
+            )
         self.input: Any = self.leader.stdin
-        self.output: Any = self.leader.stdout
         self.stop_timeout, self.stop_asked = stop_timeout, False
         self.decided = threading.Event()  # it is to begin, or to stop
         self.changed = threading.Event()  # the leader has exited, or a stop was asked for
@@ -1844,7 +1857,7 @@ class WindowsTree:
     def events(self) -> Iterator[Event]:
         def read() -> None:
             with self.output as output:
-                while chunk := output.read(65536):
+                while chunk := output.read(PIECE_BYTES):
                     self.queue.put(chunk)
 
         def await_leader() -> None:

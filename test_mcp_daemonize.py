@@ -2192,6 +2192,12 @@ class WindowsTest(ServerTest):
             for puppet in puppets:
                 puppet.wait_for_death()
 
+    def test_a_daemon_can_print_60_kb_before_any_is_read(self):
+        reader, writer = product.windows_pipe()
+        with reader, writer:
+            subprocess.run(py("os.write(1, b'x' * 60000)"), stdout=writer, timeout=PATIENCE, check=True)
+            self.assertEqual(reader.read(65536), b"x" * 60000)
+
     def test_a_leader_that_exits_0_leaves_a_running_daemon_and_one_that_fails_does_not(self):
         child = f"import subprocess; subprocess.Popen({py(self.lifelines.code)}); input(); sys.exit(int(sys.argv[1]))"
         for code, state in (("0", "running"), ("5", "stopped, exit code 5")):
