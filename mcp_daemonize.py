@@ -1766,7 +1766,7 @@ def address_of(listener: Listener) -> str:
     return "127.0.0.1" if listener.host in ("0.0.0.0", "::") else listener.host
 
 
-CREATE_SUSPENDED, CREATE_NO_WINDOW = 0x4, 0x08000000
+CREATE_SUSPENDED, CREATE_NO_WINDOW, PROCESS_QUERY_LIMITED_INFORMATION = 0x4, 0x08000000, 0x1000
 JOB_ACCOUNTING, JOB_PROCESS_ID_LIST, JOB_EXTENDED_LIMITS, JOB_KILL_ON_CLOSE = 1, 3, 9, 0x2000
 WINDOWS_AF_INET, WINDOWS_AF_INET6, TCP_TABLE_OWNER_PID_LISTENER = 2, 23, 3
 
@@ -1787,6 +1787,16 @@ def windows_pipe() -> tuple[IO[bytes], IO[bytes]]:
         raise OSError("Windows would not make a pipe for it")
     read_end, write_end = (msvcrt.open_osfhandle(end.value, 0) for end in ends)  # type: ignore[attr-defined]
     return open(read_end, "rb", 0), open(write_end, "wb", 0)
+
+
+def is_console_host(pid: int) -> bool:
+    import ctypes
+
+    kernel, path = windows_api(), ctypes.create_unicode_buffer(1024)
+    process = kernel.OpenProcess(PROCESS_QUERY_LIMITED_INFORMATION, False, pid)
+    kernel.QueryFullProcessImageNameW(process, 0, path, ctypes.byref(ctypes.c_ulong(len(path))))
+    kernel.CloseHandle(process)
+    return os.path.basename(path.value).lower() == "conhost.exe"
 
 
 def windows_command(spec: Spec, env: dict[str, str]) -> tuple[str, str]:
@@ -1880,7 +1890,7 @@ class WindowsTree:
     def watch(self, reader: threading.Thread) -> None:
         self.changed.wait()
         code, force_at = None, NEVER
-        time.sleep(BURST_GAP)  # for its last output to be read, and its console's process to leave the job
+        time.sleep(BURST_GAP)  # for its last output to be read
         while pids := self.pids():
             if code is None and (code := self.leader.poll()) is not None:
                 self.queue.put(["exited", code])
@@ -1928,6 +1938,11 @@ class WindowsTree:
         return Streams()
 
     def pids(self) -> list[int]:
+        """Without the host of the daemon's console, which is in the job too, and outlives the rest by a moment."""
+        hosts = set(filter(is_console_host, self.members()))
+        return [pid for pid in self.members() if pid not in hosts]  # anew: one that has just ended gave no name
+
+    def members(self) -> list[int]:
         import ctypes
 
         found = ctypes.create_string_buffer(65536)

@@ -2208,6 +2208,14 @@ class WindowsTest(ServerTest):
             self.assertRegex(self.call("list"), rf"  - {code}\[.*\]: {state}")
         worker.wait_for_death()
 
+    def test_the_hidden_console_is_not_taken_for_a_process_of_the_daemon(self):
+        reply = self.start(
+            py(f"import subprocess; print(subprocess.Popen({py(self.lifelines.code)}).pid)"), until_exit=True
+        )
+        self.assertOk(reply, "Daemon finished", f"left behind is still running: pid {reply.texts[0]},")
+        for _ in range(20):  # it outlives the last process by a moment
+            self.assertOk(self.start(py(""), "short", until_exit=True), "Daemon finished with exit code 0.\n")
+
     def test_npm_is_found_as_npm_cmd_and_its_arguments_stay_text(self):
         self.batch_file()
         Path(self.folder, "npm.cmd").write_text("@echo the workdir is not searched")
