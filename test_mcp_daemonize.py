@@ -2131,19 +2131,23 @@ class EnduranceTest(ServerTest):
                 self.server.inbox.clear()
 
         def usage():
-            return [len(os.listdir(f"{proc}/{kind}")) for kind in ("task", "fd")], descendants(self.server.process.pid)
+            return [len(os.listdir(f"{proc}/{kind}")) for kind in ("task", "fd")]
+
+        def is_at_rest():  # not equal: a thread of the launch may have been just about to end
+            is_within = all(now <= first for now, first in zip(usage(), at_launch))
+            return is_within and not descendants(self.server.process.pid)
 
         def memory():
             return int(re.search(r"RssAnon:\s*(\d+)", Path(proc, "status").read_text())[1])
 
         proc = f"/proc/{self.server.process.pid}"
         self.server.sync()
-        at_rest = usage()
+        at_launch = usage()
         cycles(10)
-        until(lambda: usage() == at_rest)
+        until(is_at_rest)
         before = memory()
         cycles(490)
-        until(lambda: usage() == at_rest)
+        until(is_at_rest)
         self.assertLess(memory() - before, 1024)
 
     @posix_only
