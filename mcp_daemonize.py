@@ -1501,9 +1501,9 @@ class ProcessTable:
     def __init__(self, earlier_pids: set[str], listeners: list[Listener]) -> None:
         self.listeners = listeners
         self.pids = set(filter(str.isdigit, os.listdir("/proc"))) if HAS_PROC else set()
-        # Only a tree with a parent of a newcomer can have grown, and walking the others is most of a look's cost.
-        newcomers = read_processes(map(int, self.pids - earlier_pids)) if earlier_pids else {}
-        self.parents = {process.parent for process in newcomers.values()}
+        # Walking the trees is most of a look's cost, so that waits for a process to come or go. One that goes
+        # counts too: a walk misses the children of a parent that exits in the middle of it.
+        self.has_changed = self.pids != earlier_pids
 
     @cached_property
     def rows(self) -> dict[int, Process]:
@@ -1665,8 +1665,7 @@ class PosixTree:
     def usage(self, table: ProcessTable, earlier: Usage | None) -> Usage:
         keeper = self.session
         if HAS_PROC and self.adopts and os.path.exists(f"/proc/{keeper}/task/{keeper}/children"):
-            is_unchanged = earlier and not table.parents & {keeper, *earlier.pids}
-            members = read_processes(earlier.pids if earlier and is_unchanged else self.descendants(keeper))
+            members = read_processes(earlier.pids if earlier and not table.has_changed else self.descendants(keeper))
         else:
             members = tree_members(table.rows, keeper, {})
         cpu, states = sum(process.cpu for process in members.values()), {process.state for process in members.values()}

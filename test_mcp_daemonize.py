@@ -2101,6 +2101,12 @@ class StoppingTest(ServerTest):
         worker.run("os._exit(0)")
         until(lambda: "]: stopped, exit code 0" in self.call("list"))
 
+    @linux_only
+    def test_a_worker_that_one_look_missed_as_its_parent_exited_is_found_by_the_next(self):
+        self.serve(module=self.altered("return found[1:]", "return found[1:2]"))  # blind to it while its parent lives
+        code = "if os.fork(): time.sleep(.5); os._exit(0)\n" + listening()
+        self.assertOk(self.start(py(code), timeout=PATIENCE / 2), "Daemon started successfully", "listening on")
+
     def test_a_leader_that_fails_takes_its_workers_along(self):
         reply = self.start(py(self.lifelines.connect + "if os.fork(): os._exit(5)\n" + self.lifelines.obey))
         self.assertFails(reply, "failed to start daemon d", "exit code 5")
