@@ -2229,6 +2229,12 @@ class Task:
         return self.result
 
 
+def queued(previous: Task | None, steps: Steps[T]) -> Steps[T]:
+    while previous and not previous.done:
+        yield
+    return (yield from steps)
+
+
 class Loop:
     """Runs tasks side by side on the main thread, the only one on which a pattern can be timed out.
 
@@ -2653,14 +2659,8 @@ class Registry:
 
     def in_turn(self, name: str, steps: Steps[T]) -> Steps[T]:
         """Run `steps` in a task of their own, so that a cancelled call leaves nothing half done."""
-
-        def queued(previous: Task | None) -> Steps[T]:
-            while previous and not previous.done:
-                yield
-            return (yield from steps)
-
         self.turns = {key: task for key, task in self.turns.items() if not task.done}
-        task = self.turns[name] = self.loop.add(queued(self.turns.get(name)))
+        task = self.turns[name] = self.loop.add(queued(self.turns.get(name), steps))
         task.advance()  # at once, so that the next call in a batch finds the name
         if not (yield from self.loop.until(lambda: task.done, self.stop_timeout + 4 * KILL_TIMEOUT)):
             raise Unfinished(name)
@@ -2724,14 +2724,12 @@ class Registry:
     def slow_survey(self, look: Look) -> Steps[Survey]:
         """Of all daemons. Calls that ask while one is under way share the next, so `ps` and `lsof` never pile up."""
 
-        def queued(previous: Task | None) -> Steps[Survey]:
-            while previous and not previous.done:
-                yield
+        def steps() -> Steps[Survey]:
             living = [daemon for daemon in self.daemons.values() if daemon.has_processes]
             widest, self.wanted = max(self.wanted), []
             return (yield from self.loop.in_thread(partial(Survey, living, widest)))
 
-        task = self.surveying if self.surveying and self.wanted else self.loop.add(queued(self.surveying))
+        task = self.surveying if self.surveying and self.wanted else self.loop.add(queued(self.surveying, steps()))
         self.surveying = task
         self.wanted.append(look)
         while not task.done:
