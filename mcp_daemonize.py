@@ -950,14 +950,16 @@ class ErrorBook:
             self.enter(source, errors)
         return sorted((error for error in errors.values() if error.last > number), key=lambda error: error.first)
 
+    def sure_after(self, number: int) -> list[Error]:
+        return [error for error in self.after(number) if error.is_sure]
+
     def reloads_after(self, number: int, source: str) -> list[int]:
         """The lines of the reloads that concern a program. What has no prefix may be any program's."""
         return [line for line, whose in self.reloads if line > number and (whose == source or not (whose and source))]
 
     def current(self, number: int) -> list[Error]:
         """The sure errors after that line, but for those from before a reload."""
-        errors = self.after(number)
-        return [error for error in errors if error.is_sure and not self.reloads_after(error.last, error.source)]
+        return [error for error in self.sure_after(number) if not self.reloads_after(error.last, error.source)]
 
 
 # ======================================================================================
@@ -3677,7 +3679,7 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, result: Result | N
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
     match, shown = (result.match, result.baseline.causes) if result else (None, frozenset())
     log, book, matched = daemon.output.log, daemon.output.errors, match[0] if match else 0
-    errors = [error for error in book.after(after) if error.first <= daemon.last and error.is_sure]
+    errors = [error for error in book.sure_after(after) if error.first <= daemon.last]
     error_rows = {row.first: row for error in errors for row in error.rows if row.last > after}
     start = log.within_reach(max(after, log.dropped), daemon.last)
     rescued = sorted(row for row in error_rows.values() if row.first <= start)
@@ -3908,7 +3910,7 @@ def start_problem(result: Result) -> str:
     """Why a start whose conditions hold is no success: our own advice is `ready|error`, and an open port is no app."""
     daemon, (number, text) = result.daemon, result.match or (0, "")
     book, log = daemon.output.errors, daemon.output.log
-    errors = [error for error in book.after(daemon.after) if error.is_sure]
+    errors = book.sure_after(daemon.after)
     grade = shape_of(book.prefixes.split(text)[1]).grade
     for error in (error for error in errors if error.first <= number <= error.last):
         # A banner that is indented behind an error is taken for a part of it, but is no match for it.
@@ -3973,7 +3975,7 @@ def errors_remark(result: Result) -> str:
         return "" if daemon.code else remark  # a failed ending has said enough
     if result.asked.keys() & {"port", "url"} and standing_error(daemon):
         return f"It has {standing_error(daemon)}."
-    earlier = [error for error in book.after(result.baseline.after) if error.is_sure]
+    earlier = book.sure_after(result.baseline.after)
     if earlier and book.reloads_after(earlier[-1].last, earlier[-1].source):
         return f"The error at line {earlier[-1].headline[0]} is from before the last reload."
     return ""
