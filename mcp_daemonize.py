@@ -3973,8 +3973,8 @@ def errors_remark(result: Result) -> str:
     if errors:
         remark = f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline[0]}."
         return "" if daemon.code else remark  # a failed ending has said enough
-    if result.asked.keys() & {"port", "url"} and standing_error(daemon):
-        return f"It has {standing_error(daemon)}."
+    if result.asked.keys() & {"port", "url"} and (standing := standing_error(daemon)):
+        return f"It has {standing}."
     earlier = book.sure_after(result.baseline.after)
     if earlier and book.reloads_after(earlier[-1].last, earlier[-1].source):
         return f"The error at line {earlier[-1].headline[0]} is from before the last reload."
