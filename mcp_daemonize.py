@@ -3061,11 +3061,13 @@ class Loads(Condition):
 
     def check(self) -> Outcome:
         facts, survey = self.facts, self.watch.survey
+        may_fail = facts.new_errors() and not facts.is_idle_for(QUIET)  # a master is slow to give up on its worker
         if not survey.of(self.daemon):
+            if may_fail and self.open_since < NEVER and not facts.loop.reached(self.open_since + LOAD_TIMEOUT):
+                return Outcome.HOLDING  # and it closes its port before it exits
             self.open_since = NEVER
             return Outcome.MET
         self.wants_ports, self.open_since = True, min(self.open_since, survey.taken_at)
-        may_fail = facts.new_errors() and not facts.is_idle_for(QUIET)  # a master is slow to give up on its worker
         has_loaded = self.watch.is_resting(self.daemon, self.open_since) and not may_fail
         is_over = (has_loaded and not facts.is_reloading()) or facts.loop.reached(self.open_since + LOAD_TIMEOUT)
         return Outcome.MET if is_over else Outcome.HOLDING

@@ -1710,6 +1710,12 @@ class StartVerdictTest(PatientTest):
                 code = listening(conditions.get("port", 0)).replace("time.sleep(99)", busy(0.7) + then)
                 self.assertFails(self.start(py(code), f"{name}{len(conditions)}", **conditions), "failed to", part)
 
+    @needs_port_owners
+    def test_a_port_that_closes_just_before_the_app_fails_is_no_success(self):
+        then = busy(1.2) + "print('ERROR no worker'); time.sleep(.05); s.close()" + busy(0.4) + "sys.exit(3)"
+        reply = self.start(py(listening().replace("time.sleep(99)", then)), wait_for="port")
+        self.assertFails(reply, "failed to start daemon d", "ERROR no worker")
+
     @needs_cpu_time
     def test_a_start_with_no_condition_gives_one_that_is_still_loading_more_time(self):
         self.assertFails(self.start(py(busy(2.5) + "sys.exit(3)")), "failed to start daemon d", "exit code 3")
