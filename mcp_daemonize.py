@@ -46,26 +46,12 @@ import threading
 import time
 from bisect import bisect
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import Enum, IntEnum
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, islice, product, takewhile
-from typing import (
-    IO,
-    TYPE_CHECKING,
-    Any,
-    Callable,
-    Dict,
-    Generator,
-    Iterable,
-    Iterator,
-    NamedTuple,
-    NoReturn,
-    Pattern,
-    Sequence,
-    Tuple,
-    TypeVar,
-)
+from typing import IO, TYPE_CHECKING, Any, Dict, Generator, NamedTuple, NoReturn, Pattern, Tuple, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 if TYPE_CHECKING:
@@ -98,10 +84,15 @@ MAX_DETAIL_BYTES = 600  # of each line of an error but its headline
 HEADLINES_BYTES = 1500  # for the errors that a full reply can only name
 MAX_SHAPE_CHARS = 400  # of a line, that decide whether it is an error
 MAX_MOVES = 100  # of the cursor, that are followed in one line
-MAX_BURST_LINES = 100_000  # that are searched for errors without a pause in the output
-MAX_SEARCH_RATE = 7500  # lines a second that are searched after that
-PIECE_BYTES = 65536  # searched at one go, while other calls wait
+MAX_BURST_LINES = 100_000  # that are read for errors without a pause in the output
+MAX_READ_RATE = 10_000  # lines a second that are read after that
+PIECE_BYTES, PIECE_LINES = 65536, 512  # read at one go, while other calls wait
 MAX_CLEAN_BYTES = 4 * PIECE_BYTES  # of a log's end, that an excerpt is chosen from
+MAX_PROGRAMS = 64  # that share one log, each behind its own prefix
+BANNER_LINES = 500  # of a run, in which a program says what it is and where it listens
+MAX_BEATS = 100  # kinds of line whose rhythm we follow
+MAX_PORTS = 64  # that a daemon has announced
+MAX_STREAMS = 64  # processes of a tree whose stdin and stdout we look at
 EXCERPT_LINES = 100
 FEW_LINES = 10
 BUSY_SHARE = 0.1  # of a core; resting dev servers use up to 0.03
@@ -120,22 +111,32 @@ KILL_TIMEOUT = 5  # from SIGTERM to SIGKILL
 STOP_POLL = 0.1  # between looks at a tree that is ending, when no signal will tell us
 WORKER_POLL = 1  # the same, for workers that run on without their leader
 WATCH_POLL = 0.2  # between a waiting call's looks at processes and ports
+GATHER_TIME = 0.02  # between small reads, so that a line to a write costs no more than a block
 BURST_GAP = 0.05  # the silence that ends a banner or a trace
-QUIET = 0.5  # the silence that ends a rebuild's output
-READ_ON_TIMEOUT = 2  # how long we wait for that silence
+PAUSE = 0.3  # the silence after which a program is saying something new
+FLOOD_PAUSE = 0.5  # the silence that ends a flood
+SETTLE_TIME = 0.5  # the silence that ends a rebuild's output
+BUSY_SPAN = 0.5  # over which a tree's work is measured
+BEAT_SPAN = 1  # a line that has repeated for less than this is a burst, not routine
+BEAT_SLACK = 0.1  # by which a beat may be late, besides a quarter of its length
+MATCH_TIME = 0.5  # for the lines that follow a match
+TRACE_DELAY = 0.5  # by which a trace may follow the failure that it explains
+TYPING_GAP = 0.5  # the silence that ends an answer to input
+READ_ON_TIMEOUT = 2  # how long we wait for the silence after a request or input
 START_TIME = 2  # how long a start with no condition waits for a port
 ERROR_SILENCE = 2  # the silence after an error that ends a wait
 LISTEN_TIME = 1.5  # for a watcher to notice an edit; Django's looks once a second
 EDIT_GAP = 1.25  # results that come further apart than this may each be an edit's
 RELOAD_TIME = 5  # the silence that ends a reload when it has said nothing more
 BUSY_TIMEOUT = 10  # for a daemon to settle, when no reload explains why it has not
+AFTERMATH = 2  # that it gets at least, after a reload's result
+REBUILD_TIMEOUT = 30  # after which a reload with no result explains nothing
 REST_TIME = 0.1  # with no work at all, after which an app counts as loaded
 LOAD_TIMEOUT = 3  # how long we wait for that
 QUESTION_TIME = 5  # idle at a question, before a wait says so
 RETRY_PAUSE = 0.3  # between requests that found the server not ready
 BODY_TIMEOUT = 1  # from the first byte of an HTTP answer to the last that we read
 SCAN_TIMEOUT = 0.3  # for finding a project's newest source file
-NEWER_MATCH_TIME = 2  # what fresh output is given to replace a match from before the call
 INPUT_TIMEOUT = 2  # for a daemon to take input, and again to answer it
 LINGER = 900  # that a holder stays after its last client
 JOIN_TIMEOUT = 10  # for a holder's greeting
@@ -160,6 +161,7 @@ INERT_BYTES = bytes(byte for byte in (*range(32), 127) if byte not in b"\b\t\n\r
 INERT_CHARACTERS = r"[\x80-\x9f\u2028-\u202e\u2066-\u2069]"
 TERMINAL_TOKEN = r"([^\x08\r\x1b]+)|\x1b\[([0-?]*)[ -/]*([@-~]?)|(\x1b[ -/]*[0-~]?|.)"
 DOUBLE_WIDTH = r"[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uff01-\uff60\U0001f300-\U0001faff]"
+MOVES_UP = rb"\x1b(?!\[[0-?]*[mKG]|[]\\])"  # any escape but those that surely keep to their line
 
 Line = Tuple[int, str]
 
@@ -320,15 +322,17 @@ class Log:
         newest_first = chain([self.unfinished], reversed(self.raw), reversed(self.spilled))
         return list(islice(newest_first, self.total + 1 - last, max(self.total + 1 - after, 0)))[::-1]
 
-    def within_reach(self, after: int, last: int) -> int:
+    def within_reach(self, after: int, last: int, lines: int = MAX_LINES, size: int = MAX_CLEAN_BYTES) -> int:
         """`after`, or a later line if it would take long to clean all from there up to `last`."""
-        sizes = accumulate(map(len, reversed(self.held(max(after, last - MAX_LINES), last))))
-        return max(after, last - bisect(list(sizes), MAX_CLEAN_BYTES))
+        sizes = accumulate(map(len, reversed(self.held(max(after, last - lines), last))))
+        return max(after, last - bisect(list(sizes), size))
 
     def lines(self, after: int, last: float = NEVER) -> list[Line]:
         """The clean lines numbered above `after`, up to `last` or else to the unfinished one."""
         end = int(min(last + ROWS, self.total + 1))  # a redraw can reach back by one screen
         raw = self.held(after - ROWS, end)
+        if not re.search(MOVES_UP, b"\n".join(raw)):
+            raw = raw[max(len(raw) - end + after, 0) :]
         return [line for line in clean(raw, end + 1 - len(raw)) if after < line[0] <= last]
 
 
@@ -391,80 +395,91 @@ def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NE
 
 
 # ======================================================================================
-# Errors: lines in, error blocks out
+# Shapes: a clean line in; its program, message and shape out
 # ======================================================================================
 
-# Each row is a name with its grade, a pattern (which may take several lines), and samples after ">".
+# Each row is a name, a grade and tags; a pattern, which may take several lines; and samples after ">".
 # The first row that matches a line decides. A pattern has one group in « » that lists plain words:
-# a line is tried against it only if it holds one of them, case and digits aside.
+# a line is tried against it only if it holds one of them (see `kinds_of`).
 #
 #   sure       an error: it can end a wait, raise a notice and decide a verdict
-#   sequel     as sure, but joins the error just before it, of which it is the consequence
-#   possible   it may be one: only the errors view shows it
+#   possible   it may be one, and decides nothing
 #   frame      a step in a trace
-#   result     the end of a piece of work, which is news however regularly it comes
-#   reload     the start of new work
 #   fine       none of these, whatever later rows say
 #
-# A fault behind a harmless level is a mere mention (see `HARMLESS`), unless its grade ends in "!".
+#   loud       a fault even behind a harmless level, where others are mere mentions (see `HARMLESS`)
+#   sequel     joins the error just before it, of which it is the consequence
+#   exception  makes the best headline of its error
+#   python     of a trace that names its exception last
+#   level      begins a record, even where it looks like a detail of the one before
+#   tally      counts failures whose own shapes we may not know
+#   exit       of a process, so the same line again is another error
+#   wide       is looked for in the whole line, and not only in its start
+#   request    an access line, which breaks no silence. With 5xx, of one that failed
+#   reload     the start of new work
+#   step       what a reloader says on the way from there to the result
+#   result     the end of a piece of work, good or bad, which is news however regularly it comes
 SHAPE_TABLE = r"""
-5xx after the request: sure!
-    \b«GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS» +\S+(?: HTTP/[\d.]+)?"?(?: -| =>| from \S+ -)? 5\d\d\b(?! ?m?s\b|\.)
+5xx after the request: sure loud request 5xx
+    \b(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS) +\S+(?: HTTP/[\d.]+)?"?(?: -| =>| from \S+ -)? «5\d\d»\b(?! ?m?s\b|\.)
     > INFO:     127.0.0.1:50 - "GET /cart HTTP/1.1" 500 Internal Server Error
     > "GET http://localhost/cart HTTP/1.1" from [::1]:50 - 502 21B in 1ms
-5xx before the request: sure!
-    (?:\[5\d\d\]:?|\| 5\d\d \|.{0,60}|^5\d\d) «GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS» +"?/
+5xx before the request: sure loud request 5xx
+    (?:\[|\| |^)«5\d\d»(?:\]:?| \|.{0,60})? (?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS) +"?/
     > [GIN] 2026/01/01 - 12:00:00 | 500 | 1ms | ::1 | GET "/cart"
-5xx before the path: sure!
-    ^\[5\d\d«] /»
+5xx before the path: sure loud request 5xx
+    ^\[«5\d\d»\] /
     > [500] /cart 45ms
-5xx as a status: sure!
-    \b«Completed |Sent |status»(?:(?:_?[cC]ode)?(?:": ?|=)5\d\d\b|5\d\d (?:in|[A-Z]))
+5xx as a status: sure loud request 5xx wide
+    \b(?:status(?:_?[cC]ode)?(?:": ?|=)|(?:Completed|Sent) (?=\d+ (?:in|[A-Z])))«5\d\d»\b
     > Completed 500 Internal Server Error in 1ms
     > level=info path=/cart status=503
-a child's exit: sequel
+a child's exit: sure sequel exit result
     (?i)\b«exited with|exit with|exited due to|failed with|ended with|finished with|exit status»
     (?: exit| error| non-zero)*(?: code| status| value)?:? \(?(?!130|143)[1-9]\d*\b(?! [a-z]+s\b| error| warning)
     > worker-1 exited with code 3
-an error level in a record: sure
+an error level in a record: sure wide
     ^(?:\{|\w+=).*?«level|severity|lvl|"s»\w{0,5}(?:": ?"?|=)
     (?i:err|fatal|crit|panic|emerg|alert|[ef]"|[4-6]00\b|[56]0\b)
     > {"msg":"db is down","level":"error"}
     > time=12:00 level=fatal msg="db is down"
-another level in a record: fine
+a request in a record: fine request wide
+    ^(?:\{|\w+=).*?[="]«GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS»[ "]
+    > {"level":"info","method":"GET","path":"/cart"}
+another level in a record: fine wide
     ^(?:\{|\w+=).*?«level|severity|lvl|"s»(?:_?name)?(?:": ?"?|=)\w
     > {"msg":"Error: retried","level":"info"}
-a fault at a harmless level: sure!
+a fault at a harmless level: sure loud
     «WARNING: DATA RACE|WARNING: ThreadSanitizer|; not expected)»
     > WARNING: DATA RACE
     > INFO exited: worker (exit status 1; not expected)
-a runner giving up: sequel
+a runner giving up: sure sequel result
     «npm error|npm ERR!|ELIFECYCLE|Command failed|app crashed|BUILD FAIL|Build failed|build failed|ompilation failed
     |ERR_PNPM|Failed running|make: ***|]: ***|could not compile|aborting due to|ninja: build stopped|ld returned»
     > [nodemon] app crashed - waiting for file changes before starting...
     > make[1]: *** [Makefile:2: all] Killed
-Maven's advice: sequel
+Maven's advice: sure sequel
     ^«[ERROR]»(?:$|  | To see | Re-run | For more | After correcting | \[Help | -> )
     > [ERROR] Re-run Maven using the -X switch to enable full debug logging.
-a count of failures: sequel
+a count of failures: sure sequel tally result
     (?i)(?:^|[:,|=] +|Tests? +|Files +|\] |Found |with )[1-9]\d* (?:tests? )?
     «failed|failing|failure|error»s?\b(?! [a-hj-z]|:)
     > Tests:       1 failed, 4 passed, 5 total
     > Found 2 errors. Watching for file changes.
-a Python trace: sure!
+a Python trace: sure loud python
     «Traceback (most recent»
     > Traceback (most recent call last):
-an exception: sure
-    (?:^|[ \[(:])(?:[\w.$:\\]{0,99}[\w\\.:])?«Error|Exception»(?: \[\w+\])?
+an exception: sure exception
+    (?:^|[ \[(:])(?:[\w.$\\]{0,99}[\w\\.])?«Error|Exception»(?: \[\w+\])?
     (?:: |:$| - |(?<!\bError) [(\[]|\)$|(?<! Error)$)
     (?! *(?:\d+\.\d+(?![.\d])|0\b|(?i:none|null|<?nil|false)(?! ?\w)))
     > KeyError: 'pear'
     > Error [ERR_MODULE_NOT_FOUND]: no such package
     > app.rb:2:in 'f': undefined method 'x' for nil (NoMethodError)
-an exception by its namespace: sure
+an exception by its namespace: sure exception
     ^[A-Z]\w+«::»[\w:]+(?: \((?![\d.]+m?s\))|: \w)
     > Shop::OutOfStock (no pears):
-an exception in Elixir: sure
+an exception in Elixir: sure exception
     ^«** (»[\w.]+[) ]
     > ** (RuntimeError) no pears
 a crash: sure
@@ -476,7 +491,7 @@ a crash: sure
 a port in use: sure
     (?i)«address already in use|EADDRINUSE|port is already|in use by another»
     > That port is already in use.
-a level in capitals: sure
+a level in capitals: sure level
     \b(?<![/=-])(?<!\b0 )(?<! to )«ERROR|ERRO|ERR|FATAL|FATA|FTL|CRITICAL|CRIT|SEVERE|PANIC|EMERG
     |FAILURE|FAILED|FAIL»(?![\w=-]|[./][a-z]|:? +0\b)
     > 12:00:00 ERROR db is down
@@ -494,9 +509,9 @@ a level that leads the line: sure
     > e: Cart.kt: (21, 35): Unresolved reference: totl
     > fail: Shop.Checkout[0]
 a level in glog's form: sure
-    ^[EF]\d{4} \d«\d:\d\d:\d\d.»
+    ^[EF]\d{4} [\d:.]+ +\d+ [\w.-]+«:\d+] »
     > E0101 12:00:00.000000 1 cart.go:9] no stock
-a diagnostic: sure
+a diagnostic: sure result
     ^(?:\w:)?[^\s:(]{1,200}\.\w+(?::\d+|\(\d+)?«:\d+: |:\d+ - |,\d+): »
     (?!(?i: |warn|note|info|hint|remark|[\w ]{0,20}warning|in |\[warn))
     > ./main.go:12:12: undefined: counter
@@ -517,7 +532,7 @@ a failed test: sure
 a failure behind a symbol: sure
     (?i)^[✗✘×✖✕⨯❌].{0,99}\b«fail|error|unable to|cannot|could not»(?:ed|ure)?\b
     > ⨯ Unable to acquire the lock
-an exception in a console's box: sure
+an exception in a console's box: sure exception
     ^In \S+«.php line »\d+:$
     > In Kernel.php line 12:
 a linker or a package manager: sure
@@ -535,7 +550,7 @@ a missing program: sure
 a frame: frame
     ^(?:⁃ )?«at »\S.*(?::\d+|:line \d+|\))(?: \{| ~?\[.*\])?$
     > at total (/app/cart.js:3:9)
-a frame in Python: frame
+a frame in Python: frame python
     ^«File "».*", line \d
     > File "a.py", line 1, in f
 a frame in Ruby: frame
@@ -556,18 +571,39 @@ prose in lower case: possible
 a symbol: possible
     ^«✗|✘|×|✖|✕|⨯|❌|● »(?!\s*Console|.* v?\d+\.\d+)
     > ⨯ images.domains
-a result: result
-    (?i)\b(?<!not )«page reload|hmr update|built|rebuilt|compiled|reloaded|restarted|finished|complete|done|passed
-    |succeeded|success|ready|Found 0 error|no issues|no errors|updated|listening|running on|running at
-    |bundled|generated|written|wrote»(?:s|d|fully)?\b(?! server process)(?<!shutdown complete)
-    (?!.*(?:reloading|restarting|rebuilding))
-    > 12:00:00 PM [vite] (client) page reload cart.ts
-    > Found 0 errors. Watching for file changes.
-a reload: reload
+a request: fine request
+    \b«GET |POST |PUT |PATCH |DELETE |HEAD |OPTIONS » *"?(?:/|http)
+    > GET /jobs/7/rerun 200
+a request's status: fine request
+    ^«Completed \d|Sent \d|[\d\d\d] /»(?:(?<=/)|\d\d (?:in|[A-Z]))
+    > Completed 200 OK in 5ms
+    > [200] /cart 4ms
+a connection: fine request
+    :\d+ «Accepted|Closing»$
+    > [Thu Jan  1 12:00:00 2026] 127.0.0.1:50 Accepted
+a server on its way down: fine step
+    (?i)«shutting down|shutdown|finished server process|waiting for connections to close|waiting for background»
+    > INFO:     Application shutdown complete.
+a server on its way up: fine step
+    (?i)«started server process|started reloader|waiting for application|performing system check
+    |watching for file changes with|restarting with»
+    > INFO:     Started server process [7]
+    > Watching for file changes with StatReloader
+a reload: fine reload
     (?i)\b(?<!hot )(?<!live )(?<!auto.)«reloading|restarting|rebuilding|recompiling|change detected|changes detected
-    |detected change|rerun|re-running|build started|has changed»\b(?! with| is| enabled| disabled| when| on| the)
+    |detected change|re-running|build started»\b(?! with| is| enabled| disabled| when| on| the)
     > WARNING:  StatReload detected changes in 'app.py'. Reloading...
     > File change detected. Starting incremental compilation...
+a reload for one file: fine reload
+    ^(?:\S+\.\w+ )?«has changed|RERUN»(?:$|  )
+    > cart.go has changed
+    > RERUN  src/cart.js x1
+a result: fine result
+    (?i)\b(?<!not )«page reload|hmr update|built|rebuilt|compiled|reloaded|restarted|finished|complete|done|passed
+    |succeeded|success|ready|Found 0 error|no issues|no errors|updated|listening|running on|running at
+    |bundled|generated|written|wrote»(?:s|d|fully)?\b
+    > 12:00:00 PM [vite] (client) page reload cart.ts
+    > Found 0 errors. Watching for file changes.
 """
 
 HARMLESS = (  # before a fault's word, this makes it a mere mention
@@ -578,8 +614,8 @@ HARMLESS = (  # before a fault's word, this makes it a mere mention
 QUIET_HEADER = r"(?:warn|info|dbug|trce): \S+$|\s*⚠ +\S+$|WARNING in \S"  # a level on the line above its message
 NO_TRACE = r"(?i)warning:|deprecat|^\s*Trace\b|console\.|\b(?:info|debug|note)\b"  # frames that follow tell no error
 WILL_RETRY = r"(?i)\b(?:retrying|will (?:be )?retr|retry in|trying again|reconnecting)"
-ACCESS_LINE = r"\b(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS) +\"?(?:/|http)"
-NEW_RECORD = rf"\W*(?:INFO|DEBUG|WARN(?:ING)?|LOG|(?:\S+ )?(?:warn|warning|info|debug)[:\]])|.{{0,80}}?{ACCESS_LINE}"
+REQUEST_PATH = r"\b(?:GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS) +\"?(?:https?://[^/\s]+)?(/[^\s\"]*)"
+NEW_RECORD = r"\W*(?:INFO|DEBUG|WARN(?:ING)?|LOG|(?:\S+ )?(?:warn|warning|info|debug)[:\]])"
 PLACE = r"\s*(?:#\d+ |(?:# |❯ .*|\([\w .]+\) )?\S+:\d+(?::\d+)?(?::? ?\w*$|: in | \+0x|: \S+/\d))"  # frames, in a trace
 DETAIL = (  # code excerpts, carets, boxes, diffs, and the two sides of an assertion
     r"\s*(?:(?:[>❯➜] *)?(?:\d+ *)?[|│┃▕╭╰╵─┌└·]|[~^][\s~^:-]*$|[-+]|\*{3}|\[stacktrace|\w+ = |[E>?](?: |$)|(?:_ ){3}"
@@ -592,7 +628,7 @@ LINK = (  # what ties one trace to the next
 )
 NUMBERED_TEST = r"\s*\d+\) "
 LEAD_IN = (  # what is said before the message: where it is, which test, or the code
-    r"(?!http)(?:\w:\\.*|\S*[/\\:]\S*)(?:\.\w+|:\d+)$|\s*\d+\) |\s+\w+_test\.go:\d+: |\s*\d+ \|( |$)|In \S+ line \d+:$"
+    r"(?!http)(?:\w:\\.*|[^\s/\\:]*[/\\:]\S*)(?:\.\w+|:\d+)$|\s*\d+\) |\s+\w+_test\.go:\d+: |\s*\d+ \|( |$)"
 )
 LIBRARY = (
     r"(?:site|dist)-packages|[/\\]lib[/\\](?:python3|ruby)|\\Lib\\|<frozen |node_modules|\bnode:|/gems/|<internal:"
@@ -608,34 +644,40 @@ RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
 ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
 WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
 FOLDED = "library frames"
+LOWER, DIGITS = bytes(range(256)).lower(), b"0123456789"
 REACH = 8  # the parts of one error are never further apart than this many lines
 
 
 class Shape(NamedTuple):
     name: str
     grade: str
-    at_any_level: bool
-    pattern: str
-    words: tuple[str, ...]
-    samples: tuple[str, ...]
+    tags: frozenset[str] = frozenset()
+    pattern: str = ""
+    words: tuple[str, ...] = ()
+    samples: tuple[str, ...] = ()
 
     @property
     def is_fault(self) -> bool:
-        return self.grade in ("sure", "sequel", "possible")
+        return self.grade in ("sure", "possible")
 
 
-PLAIN = Shape("plain", "fine", False, "", (), ())
+PLAIN = Shape("plain", "fine")
+
+
+def kinds_of(texts: Iterable[str]) -> list[bytes]:
+    """Each text without its case, clock times and digits, but with a NUL for a number that may be a 5xx."""
+    data = re.sub(rb":(?<=\b\d\d:)\d\d:\d\d", b"", "\n".join(texts).encode())
+    return re.sub(rb"5(?<![\d.,]5)(?<!\b[23]\d\d 5)\d\d\b(?! ms)", b"\0", data).translate(LOWER, DIGITS).split(b"\n")
 
 
 def read_shape(row: str) -> Shape:
     heading, *lines = row.split("\n    ")
-    name, _, grade = heading.rpartition(": ")
+    name, (grade, *tags) = heading.partition(": ")[0], heading.partition(": ")[2].split()
     before, listed, after = re.split("[«»]", "".join(line for line in lines if not line.startswith("> ")))
-    words = listed.split("|")
-    group = "|".join(re.escape(word).replace(r"\\d\+", r"\d+").replace(r"\\d", r"\d") for word in words)
-    bare = tuple(re.sub(r"\\d\+?|\d", "", word).lower() for word in words)
+    group = "|".join(re.escape(word).replace(r"\\d\+", r"\d+").replace(r"\\d", r"\d") for word in listed.split("|"))
+    words = tuple(map(bytes.decode, kinds_of(re.sub(r"\\d\+?", "0", listed).split("|"))))
     samples = tuple(line[2:] for line in lines if line.startswith("> "))
-    return Shape(name, grade.rstrip("!"), grade.endswith("!"), f"{before}(?P<word>{group}){after}", bare, samples)
+    return Shape(name, grade, frozenset(tags), f"{before}(?P<word>{group}){after}", words, samples)
 
 
 @lru_cache(None)
@@ -644,25 +686,21 @@ def shapes_by_word() -> list[tuple[str, Shape]]:
     return [(word, shape) for shape in shapes for word in shape.words]
 
 
-def candidates(data: bytes) -> list[Shape]:
-    """The shapes that any of these raw lines could have. Logs repeat themselves, so each kind of line is tried once."""
-    kinds = set(data.translate(None, b"0123456789").split(b"\n"))
-    return shapes_with_words_in(b"\n".join(kinds))
+def candidates(kinds: Iterable[bytes]) -> dict[bytes, list[Shape]]:
+    """The shapes that a line of each kind could have. Logs repeat themselves, and most words are in none of them."""
+    texts = {kind: kind.replace(b"\0", b"").decode() + ("\0" if b"\0" in kind else "") for kind in set(kinds)}
+    whole = "\n".join(texts.values())
+    present = [(word, shape) for word, shape in shapes_by_word() if word in whole]
+    return {kind: [shape for word, shape in present if word in text] for kind, text in texts.items()}
 
 
-@lru_cache(32)
-def shapes_with_words_in(data: bytes) -> list[Shape]:
-    text = plain(data).lower()
-    return list(dict.fromkeys([shape for word, shape in shapes_by_word() if word in text]))
-
-
-@lru_cache(256)  # a line is asked about by its block, and again as that is folded
-def shape_of(message: str) -> Shape:
-    text = message.strip()
-    text = text[: MAX_LINE_BYTES if text.startswith("{") else MAX_SHAPE_CHARS]
-    for shape in candidates(text.encode()):
-        found = re.search(shape.pattern, text)
-        if found and (shape.at_any_level or not shape.is_fault or not re.search(HARMLESS, text[: found.end("word")])):
+def shape_of(message: str, shapes: list[Shape] | None = None) -> Shape:
+    whole = message.strip()[:MAX_LINE_BYTES]
+    for shape in candidates(kinds_of([whole])).popitem()[1] if shapes is None else shapes:
+        found = re.search(shape.pattern, whole if "wide" in shape.tags else whole[:MAX_SHAPE_CHARS])
+        if found and (
+            "loud" in shape.tags or not shape.is_fault or not re.search(HARMLESS, whole[: found.end("word")])
+        ):
             return shape
     return PLAIN
 
@@ -676,7 +714,7 @@ class Prefixes:
 
     def __init__(self) -> None:
         self.recent: deque[tuple[str, str]] = deque(maxlen=REACH)
-        self.learnt: deque[str] = deque(maxlen=MAX_RUNNING)
+        self.learnt: deque[str] = deque(maxlen=MAX_PROGRAMS)
 
     def learn(self, text: str) -> None:
         found = re.match(f"(?:{STAMP})?({ANY_PREFIX})", text)
@@ -704,18 +742,35 @@ class Prefixes:
         return "" if prefix in WATCHERS else prefix, re.sub(f"^{STAMP}", "", text[len(prefix) + 1 :])
 
 
-def fold_frames(rows: list[Row], prefixes: Prefixes, keep: int = 0) -> list[Row]:
+class Entry(NamedTuple):
+    """A line, as it was read."""
+
+    number: int
+    text: str = ""
+    program: str = ""  # its runner's prefix
+    message: str = ""  # the start of what follows that
+    shape: Shape = PLAIN
+    at: float = -NEVER
+
+
+# ======================================================================================
+# Errors: entries in, error blocks out
+# ======================================================================================
+
+
+def fold_frames(rows: list[Row], entries: dict[int, Entry], keep: int = 0) -> list[Row]:
     """Fold each run of library frames, with their source lines, to one remark. Line `keep` stays."""
-    # The bar is the margin of an exception group.
-    texts = [re.sub(r"^\s*\| ", "", prefixes.split(row.text)[1][:MAX_SHAPE_CHARS]) for row in rows]
     library = [False] * len(rows)
     margin = NEVER  # lines indented further than this belong to the library frame above them
-    for index, text in enumerate(texts):
-        if re.search(LIBRARY, text) and (re.match(PLACE, text) or shape_of(text).grade == "frame"):
-            library[index], margin = not shape_of(text).is_fault, indent(text)
+    for index, row in enumerate(rows):
+        _, _, _, text, shape, _ = entries.get(row.first) or Entry(row.first)
+        text, in_group = re.subn(r"^\s*\| ", "", text)  # the margin of an exception group
+        is_frame = re.match(PLACE, text) or (shape_of(text) if in_group else shape).grade == "frame"
+        if is_frame and re.search(LIBRARY, text):
+            library[index], margin = not shape.is_fault, indent(text)
             if index and re.match(r"\s+(?:\S+\.go|at \S+\.rs):\d", text):
                 library[index - 1] = True  # Go and Rust name the function on the line before
-        elif indent(text) > margin and shape_of(text) is PLAIN and not re.match(PLACE, text):
+        elif indent(text) > margin and not is_frame and not shape.is_fault:
             library[index] = True
         else:
             margin = NEVER
@@ -728,19 +783,11 @@ def fold_frames(rows: list[Row], prefixes: Prefixes, keep: int = 0) -> list[Row]
     return folded
 
 
-class Entry(NamedTuple):
-    """A line, as read for errors."""
-
-    line: Line
-    message: str
-    shape: Shape
-
-
 class Block:
     """The lines of one program that belong together: a fault or a trace, with what explains it."""
 
     def __init__(self, above: list[Entry], first: Entry) -> None:
-        self.entries = [*self.lead_in(above, first), first]
+        self.first, self.entries = first, [*self.lead_in(above, first), first]
         self.strays: list[Entry] = []  # blank or unrecognised lines, which a later line may still tie in
         self.faults = [first] if first.shape.is_fault else []
         head = self.entries[0] if re.match(NUMBERED_TEST, self.entries[0].message) or not self.faults else first
@@ -753,16 +800,17 @@ class Block:
 
     @staticmethod
     def lead_in(above: list[Entry], first: Entry) -> list[Entry]:
+        tags = first.shape.tags
         if not first.shape.is_fault:
-            said = [index for index, entry in enumerate(above) if entry.message and len(above) - index <= 2]
+            said = [index for index, entry in enumerate(above) if entry.message]
             is_logged = any(re.match(r"\s*console\.", entry.message) for entry in above)  # Jest says from where
-            return above[said[-1] :] if said and not is_logged and first.shape.name != "a frame in Python" else []
-        if first.shape.name == "a count of failures":
-            return list(takewhile(lambda entry: entry.shape is PLAIN, above[::-1]))[::-1]  # shapes that we do not know
-        if above and first.shape.name in ("an exception", "a Python trace") and re.search(r"\bWARN", above[-1].message):
+            return above[said[-1] :] if said and not is_logged and "python" not in tags else []
+        if "tally" in tags:
+            return list(takewhile(lambda entry: entry.shape is PLAIN, above[::-1]))[::-1]
+        if above and tags & {"exception", "python"} and re.search(r"\bWARN", above[-1].message):
             return above[-1:]
         leads = [bool(re.match(LEAD_IN, entry.message)) for entry in above]
-        start = max((index for index, lead in enumerate(leads) if lead and len(above) - index <= 5), default=len(above))
+        start = max((index for index, lead in enumerate(leads) if lead), default=len(above))
         while 0 < start < len(above) and leads[start - 1]:
             start -= 1
         return above[start:]
@@ -770,9 +818,9 @@ class Block:
     def note_trace(self, entry: Entry) -> None:
         is_frame = entry.shape.grade == "frame"
         self.is_traced = self.is_traced or is_frame
-        if entry.shape.name in ("a Python trace", "a frame in Python"):
+        if "python" in entry.shape.tags:
             self.cause_margin = indent(entry.message) - (1 if is_frame else 0)
-        elif indent(entry.message) <= self.cause_margin and not re.match(DETAIL, entry.message):
+        elif indent(entry.message) <= self.cause_margin:
             self.cause_margin = -1
 
     def belongs(self, entry: Entry, strays: int) -> bool:
@@ -780,26 +828,28 @@ class Block:
         is_announced = previous.endswith("***") or (previous.endswith(":") and re.match(LINK, previous))
         if not strays and (indent(text) <= self.cause_margin or is_announced):
             return True
-        if re.match(LINK, text) or (re.match(DETAIL, text) and shape.name != "a level in capitals"):
+        if re.match(LINK, text) or (re.match(DETAIL, text) and "level" not in shape.tags):
             return strays < REACH // 2 or "|" in text[:10]
-        if shape.grade == "sequel":
-            is_again = shape.name == "a child's exit" and any(fault.message == text for fault in self.faults)
-            return bool(self.faults or self.is_bare_trace) and not is_again
+        if "sequel" in shape.tags:
+            return "exit" not in shape.tags or all(fault.message != text for fault in self.faults)
         if shape.is_fault:  # a second one of a kind is another failure
             is_inside = indent(text) > self.margin + 1 and shape is not next(iter(self.faults), entry).shape
-            is_near = strays <= (1 if shape.name.startswith("5xx") else 0)  # the status that an error has caused
+            is_near = strays <= (1 if "5xx" in shape.tags else 0)  # the status that an error has caused
             return is_near and (is_inside or all(fault.shape is not shape for fault in self.faults))
-        if shape.grade == "frame" or re.match(PLACE, text):  # Go alone gives each frame two lines
-            return strays < 2 and (not strays or not self.is_traced or ".go:" in text)
+        if shape.grade == "frame" or re.match(PLACE, text):  # Go gives each place a line before it
+            return strays < 2 and (not strays or not self.is_traced)
         is_inside = strays < 2 and indent(text) > self.margin + 1
         return is_inside or (not strays and previous.endswith((":", "aborted!", "═")))
 
     def add(self, entry: Entry) -> bool:
         """Returns whether the block goes on."""
         text, shape = entry.message, entry.shape
-        is_record = shape.grade == "reload" or (shape.grade in ("fine", "result") and re.match(NEW_RECORD, text))
+        # Nothing tells a rebuild's first words from more of the last one's error, but the pause before them.
+        is_later = entry.at > self.entries[-1].at + PAUSE and shape.grade != "frame" and self.cause_margin < 0
+        is_record = shape.grade == "fine" and (shape.tags & {"reload", "request"} or re.match(NEW_RECORD, text))
         is_next_test = re.match(NUMBERED_TEST, text) and indent(text) <= self.margin
-        if (is_record and indent(text) <= self.margin + 1) or is_next_test or len(self.entries) >= MAX_ERROR_LINES:
+        is_full = len(self.entries) >= MAX_ERROR_LINES
+        if is_later or (is_record and indent(text) <= self.margin + 1) or is_next_test or is_full:
             return False
         if text and self.belongs(entry, sum(bool(stray.message) for stray in self.strays)):
             self.entries += [*self.strays, entry]
@@ -819,25 +869,23 @@ class Block:
 
 
 class Error:
-    """The latest occurrence of one error, cut down to what is worth reading."""
+    """One occurrence of an error, cut down to what is worth reading."""
 
-    def __init__(self, block: Block, source: str, prefixes: Prefixes) -> None:
-        lines, faults = [entry.line for entry in block.entries], block.faults or block.entries[:1]
-        self.first, self.last = first, last = lines[0][0], lines[-1][0]
-        self.source = source
-        self.cause = faults[-1].line[0]  # a reply that shows this line has shown the error
-        exceptions = [fault for fault in faults if fault.shape.name.startswith("an exception")]
-        self.headline = (exceptions[-1] if exceptions else faults[0]).line
+    def __init__(self, block: Block) -> None:
+        entries, faults = block.entries, block.faults or block.entries[:1]
+        self.first, self.last = first, last = entries[0].number, entries[-1].number
+        self.origin = block.first  # whose program and round are the error's
+        self.cause = faults[-1].number  # a reply that shows this line has shown the error
+        self.headline = next((fault for fault in reversed(faults) if "exception" in fault.shape.tags), faults[0])
         is_sure = block.is_traced or any(fault.shape.grade != "possible" for fault in faults)
-        will_retry = any(re.search(WILL_RETRY, entry.message) for entry in (block.entries[0], *faults))
-        self.is_sure = is_sure and not will_retry
-        brief = ((n, text if n == self.headline[0] else shorten(text, MAX_DETAIL_BYTES)) for n, text in lines)
+        self.is_sure = is_sure and not any(re.search(WILL_RETRY, entry.message) for entry in (entries[0], *faults))
+        brief = ((e.number, e.text if e is self.headline else shorten(e.text, MAX_DETAIL_BYTES)) for e in entries)
         self.rows = fit(
-            fold_frames(fold_repeats(brief), prefixes),
+            fold_frames(fold_repeats(brief), {entry.number: entry for entry in entries}),
             MAX_ERROR_BYTES,
-            lambda row: (row.first not in (self.cause, self.headline[0]), min(row.first - first, last - row.last)),
+            lambda row: (row.first not in (self.cause, self.headline.number), min(row.first - first, last - row.last)),
         )
-        self.key = hash(re.sub(r"0x[\da-f]+|\d+", "0", "\n".join(text for _, text in lines)))
+        self.key = hash(re.sub(r"0x[\da-f]+|\d+", "0", "\n".join(entry.text for entry in entries)))
         self.count, self.first_seen = 1, first
 
 
@@ -848,7 +896,7 @@ class Stream:
         self.above: deque[Entry] = deque(maxlen=REACH)  # the latest lines outside any block
         self.block: Block | None = None
         self.error: Error | None = None  # of that block, until it grows
-        self.last = 0
+        self.last = Entry(0)
 
     def close(self) -> None:
         self.above.clear()
@@ -857,73 +905,38 @@ class Stream:
 
 
 class ErrorBook:
-    """The distinct errors of one log, and its reloads. The latest errors stay after their lines have left it."""
+    """The distinct errors of one log. The latest stay after their lines have left it."""
 
     def __init__(self, log: Log) -> None:
-        self.log, self.prefixes = log, Prefixes()
+        self.log = log
         self.streams: dict[str, Stream] = {}
         self.source = ""  # a line with no prefix goes on from the line before it
         self.closed: dict[int, Error] = {}  # oldest first
-        self.reloads: deque[tuple[int, str]] = deque(maxlen=MAX_RUNNING)  # the latest: line, and whose
-        self.excused = ("", -NEVER)  # a path that we are requesting ourselves, and until when
-        self.searched = self.read_to = 0  # the last line looked at, and the last one looked at closely
-        self.unsearched = self.last_unsearched = 0  # how many lines went by too fast, and the last of them
 
-    def update(self) -> None:
-        log = self.log
-        after = log.within_reach(self.searched, log.total)
-        if after > self.searched:
-            self.unsearched, self.last_unsearched = self.unsearched + after - self.searched, after
-            self.searched = after
-            self.close()
-        self.searched = log.total
-        is_open = any(stream.block for stream in self.streams.values())
-        if after == log.total or not (is_open or candidates(b"\n".join(log.held(after, log.total)))):
-            return
-        # A few of the lines that were passed over may lead in to an error.
-        lines, self.read_to = log.lines(max(self.read_to, after - REACH), log.total), log.total
-        for _, text in lines:
-            self.prefixes.learn(text)
-        for line in lines:
-            self.read(line)
-        for source in [source for source, stream in self.streams.items() if stream.last < log.total - EXCERPT_LINES]:
-            self.file(source)
-            del self.streams[source]
+    @property
+    def is_open(self) -> bool:
+        return any(stream.block for stream in self.streams.values())
 
-    def read(self, line: Line) -> None:
-        prefix, message = self.prefixes.split(line[1])
-        self.source = prefix or self.source
+    def read(self, entry: Entry) -> None:
+        self.source = entry.program or self.source
         stream = self.streams.get(self.source) or self.streams.setdefault(self.source, Stream())
-        shape = shape_of(message)
-        is_quiet = not stream.block and stream.above and re.match(QUIET_HEADER, stream.above[-1].message)
-        is_fine = (is_quiet and shape.is_fault and not shape.at_any_level) or self.is_excused(message, shape)
-        entry = Entry(line, message[:MAX_LINE_BYTES], PLAIN if is_fine else shape)
-        if entry.shape.grade == "reload":
-            self.reloads.append((line[0], prefix))
-        stream.last, stream.error = line[0], None
+        last, stream.last, stream.error = stream.last, entry, None
+        if entry.shape.is_fault and "loud" not in entry.shape.tags and not stream.block:
+            entry = entry._replace(shape=PLAIN) if re.match(QUIET_HEADER, last.message) else entry
         if stream.block and stream.block.add(entry):
             return
         self.file(self.source)
+        if entry.at > last.at + PAUSE:
+            stream.above.clear()
         if entry.shape.is_fault or entry.shape.grade == "frame":
             stream.block = Block(list(stream.above), entry)
         else:
             stream.above.append(entry)
 
-    def excuse(self, path: str) -> None:
-        """A server that is not ready answers our own tries with 502 to 504, and logs those."""
-        self.excused = (path, time.monotonic() + BODY_TIMEOUT)
-
-    def is_excused(self, message: str, shape: Shape) -> bool:
-        path, until = self.excused
-        if time.monotonic() > until or not shape.name.startswith("5xx"):
-            return False
-        return bool(re.search(r"\b50[234]\b", message)) and (path in message or not re.search(ACCESS_LINE, message))
-
-    def enter(self, source: str, errors: dict[int, Error]) -> None:
+    def enter(self, stream: Stream, errors: dict[int, Error]) -> None:
         """Put a program's open error last in `errors`, in place of its earlier occurrence."""
-        stream = self.streams[source]
         if stream.block and stream.block.is_error:
-            error = stream.error = stream.error or Error(stream.block, source, self.prefixes)
+            error = stream.error = stream.error or Error(stream.block)
             if earlier := errors.pop(error.key, None):
                 error.count, error.first_seen = earlier.count + 1, earlier.first_seen
             errors[error.key] = error
@@ -931,146 +944,249 @@ class ErrorBook:
     def file(self, source: str) -> None:
         """Take a program's open error as complete."""
         if self.streams[source].block:
-            self.enter(source, self.closed)
+            self.enter(self.streams[source], self.closed)
             self.streams[source].close()
         while len(self.closed) > MAX_ERRORS and next(iter(self.closed.values())).last <= self.log.dropped:
             dropped = takewhile(lambda error: error.last <= self.log.dropped, self.closed.values())
             del self.closed[min(dropped, key=lambda error: error.is_sure).key]  # a possible one goes first
 
-    def close(self) -> None:
-        for source in self.streams:
+    def close(self, before: float = NEVER) -> None:
+        """Be done with the programs that have said nothing since that line."""
+        for source in [source for source, stream in self.streams.items() if stream.last.number < before]:
             self.file(source)
-        self.streams, self.source, self.read_to = {}, "", self.searched
+            del self.streams[source]
+        self.source = self.source if self.streams else ""
 
     def after(self, number: int) -> list[Error]:
         """The errors, sure or possible, whose latest occurrence ends after that line, oldest first."""
-        self.update()
         errors = dict(self.closed)
-        for source in self.streams:
-            self.enter(source, errors)
+        for stream in self.streams.values():
+            self.enter(stream, errors)
         return sorted((error for error in errors.values() if error.last > number), key=lambda error: error.first)
 
     def sure_after(self, number: int) -> list[Error]:
         return [error for error in self.after(number) if error.is_sure]
 
-    def reloads_after(self, number: int, source: str) -> list[int]:
-        """The lines of the reloads that concern a program. What has no prefix may be any program's."""
-        return [line for line, whose in self.reloads if line > number and (whose == source or not (whose and source))]
-
-    def current(self, number: int) -> list[Error]:
-        """The sure errors after that line, but for those from before a reload."""
-        return [error for error in self.sure_after(number) if not self.reloads_after(error.last, error.source)]
-
 
 # ======================================================================================
-# Talk: lines and their times in; what is news, and what is routine, out
+# Talk: entries in; what is routine, and where each round began, out
 # ======================================================================================
 
 QUESTION = r"[?:>\])›]$|^\s*\? "
-STILL_RELOADING = (  # what reloaders say between announcing a reload and its result
-    r"(?i)shutting down|shutdown|(?:started|finished) server process|waiting for application|performing system"
-    r"|watching for file changes with|restarting with"
-)
+
+
+def of_program(table: dict[str, T], program: str) -> list[T]:
+    """Its own item, and the one with no prefix, which may be any program's."""
+    return [item for whose, item in table.items() if whose == program or not (whose and program)]
 
 
 class Beat:
     """The times at which one line has come, digits aside."""
 
-    def __init__(self, now: float, number: int, is_request: bool, is_result: bool) -> None:
-        self.at = self.steady_since = now
-        self.number, self.is_request, self.is_result = number, is_request, is_result
-        self.gap = -NEVER
-        self.steadiness = 0  # a score, so that one late line does not undo a long rhythm
+    def __init__(self, entry: Entry) -> None:
+        self.at = self.steady_since = entry.at
+        self.number, self.gap = entry.number, -NEVER
 
-    def repeat(self, now: float, number: int, after_reload: bool) -> None:
-        gap, self.number = now - self.at, number
+    def repeat(self, entry: Entry, after_reload: bool) -> None:
+        gap, self.number = entry.at - self.at, entry.number
         if gap < BURST_GAP / 2:
             return
-        # A rebuild's result repeats too, as regularly as the edits do.
-        is_edits = (after_reload and not self.steadiness) or (self.is_result and max(gap, self.gap) > EDIT_GAP)
-        is_steady = abs(gap - self.gap) <= gap / 4 + REST_TIME and not is_edits
-        self.steadiness = min(self.steadiness + 1, 3) if is_steady else max(self.steadiness - 1, 0)
-        self.steady_since = self.steady_since if self.steadiness else self.at
-        self.at, self.gap = now, gap
+        # A rebuild's output repeats too, as regularly as the edits do.
+        is_result = "result" in entry.shape.tags and max(gap, self.gap) > EDIT_GAP
+        if is_result or (after_reload and not self.is_routine) or abs(gap - self.gap) > gap / 4 + BEAT_SLACK:
+            self.steady_since = entry.at
+        self.at, self.gap = entry.at, gap
 
     @property
     def is_routine(self) -> bool:
         """A short run is a burst, and one that has stopped was progress."""
-        is_going_on = time.monotonic() < self.at + 2 * self.gap + QUIET
-        return self.steadiness > 0 and self.at - self.steady_since > 2 * QUIET and is_going_on
+        has_lasted = self.at > self.steady_since and self.at - self.steady_since + self.gap > BEAT_SPAN
+        return has_lasted and time.monotonic() < self.at + 2 * self.gap + SETTLE_TIME
 
 
 class Talk:
-    """What one run has been saying."""
+    """What one run has been saying. A round is one rebuild of one program."""
 
-    def __init__(self, prefixes: Prefixes) -> None:
-        self.prefixes = prefixes
+    def __init__(self, first: int) -> None:
         self.beats: dict[str, Beat] = {}  # the latest last
-        self.heard_at, self.heard = -NEVER, 0  # the latest output that is never routine, and its line
-        self.unfinished = ""
-        self.announcements: dict[str, float] = {}  # when each program whose last word is a reload said that
-        self.reloaded_at = -NEVER
+        self.flooded_at = -NEVER
+        self.said: dict[str, Entry] = {}  # each program's last word, routine and requests aside
+        self.reloads: dict[str, Entry] = {}  # that have had no result yet
+        self.first = Entry(first, at=time.monotonic())
+        self.rounds = {"": self.first}  # the first line of each program's current one
         self.is_full_screen = False
-        self.is_working = False  # from a reload to its result or error
         self.fresh_at = time.time()  # by the calendar: when it last took up the source files, as far as we know
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port
 
     @staticmethod
     def key(text: str) -> str:
-        return " ".join(re.findall(r"\b[^\W\d]+\b", text[:MAX_SHAPE_CHARS]))
+        return " ".join(filter(str.isalpha, re.findall(r"\w+", text[:MAX_SHAPE_CHARS])))
 
-    def notice(self, data: bytes) -> None:
-        self.is_full_screen = self.is_full_screen or bool(re.search(rb"\x1b\[\?(?:1049|1047|47)h", data))
-        urls = plain(data) if b"://" in data else ""
-        for scheme, port in re.findall(r"\b(https?|ssl)://[^\s/]{1,99}:(\d{1,5})\D", urls):
-            if len(self.schemes) < MAX_RUNNING:
-                self.schemes.setdefault(int(port), "http" if scheme == "http" else "https")
-
-    def hear_too_much(self, number: int) -> None:
-        self.heard_at, self.heard, self.announcements = time.monotonic(), number, {}
-
-    def hear(self, lines: list[Line], unfinished: int) -> None:
-        for number, text in lines:
-            if text and (number, text) != (unfinished, self.unfinished):  # or the bytes changed no text
-                self.hear_line(number, text, time.monotonic())
-        self.unfinished = lines[-1][1] if lines and lines[-1][0] == unfinished else ""
-
-    def hear_line(self, number: int, text: str, now: float) -> None:
-        (source, message), key = self.prefixes.split(text), self.key(text)
-        shape, beat = shape_of(message), self.beats.pop(key, None)
-        if shape.grade == "reload":
-            self.heard_at = self.reloaded_at = self.announcements[source] = now
-            self.heard, self.is_working, self.fresh_at = number, True, time.time()
+    def hear(self, entry: Entry) -> None:
+        tags = entry.shape.tags
+        if "request" in tags or not entry.message:
             return
-        is_request = bool(re.search(ACCESS_LINE, message[:MAX_SHAPE_CHARS]))
+        urls = re.findall(r"\b(https?|ssl)://[^\s/]{1,99}:(\d{1,5})\b", entry.text) if "://" in entry.text else []
+        for scheme, port in urls[: MAX_PORTS - len(self.schemes)]:
+            self.schemes.setdefault(int(port), "http" if scheme == "http" else "https")
+        if self.follow_beat(entry).is_routine and "reload" not in tags:
+            return
+        self.said[entry.program] = entry
+        if len(self.said) > MAX_PROGRAMS:
+            del self.said[min(self.said, key=lambda program: self.said[program].number)]
+        if "reload" in tags:
+            self.reloads[entry.program], self.fresh_at = entry, time.time()
+        elif "result" in tags or entry.shape.grade == "sure":
+            self.fresh_at = time.time()
+            for reload in of_program(self.reloads, entry.program):
+                self.rounds[reload.program] = self.reloads.pop(reload.program)
+
+    def follow_beat(self, entry: Entry) -> Beat:
+        key = self.key(entry.text)
+        beat = self.beats.pop(key, None)
         if beat:
-            beat.repeat(now, number, after_reload=self.reloaded_at > beat.at)
-        beat = self.beats[key] = beat or Beat(now, number, is_request, shape.grade == "result" and not is_request)
-        if len(self.beats) > EXCERPT_LINES:
+            beat.repeat(entry, after_reload=self.latest_start(entry.program).number > beat.number)
+        beat = self.beats[key] = beat or Beat(entry)
+        if len(self.beats) > MAX_BEATS:
             del self.beats[next(iter(self.beats))]
-        if beat.is_routine or is_request or re.search(STILL_RELOADING, message[:MAX_SHAPE_CHARS]):
-            return
-        self.announcements = {
-            whose: at for whose, at in self.announcements.items() if whose and source and source != whose
-        }
-        self.is_working = self.is_working and not beat.is_result and not shape.is_fault
-        self.fresh_at = time.time() if beat.is_result else self.fresh_at
+        return beat
 
     def is_routine(self, text: str) -> bool:
         beat = self.beats.get(self.key(text))
         return bool(beat and beat.is_routine)
 
+    def latest_news(self) -> Beat:
+        return next((beat for beat in reversed(self.beats.values()) if not beat.is_routine), Beat(Entry(0)))
+
     def spoke_at(self) -> float:
         """When its silence was last broken."""
-        latest = (beat.at for beat in reversed(self.beats.values()) if not beat.is_request and not beat.is_routine)
-        return max(self.heard_at, next(latest, -NEVER))
+        return max(self.flooded_at, self.latest_news().at)
 
-    def latest_news(self) -> int:
-        latest = (beat.number for beat in reversed(self.beats.values()) if not beat.is_routine)
-        return max(self.heard, next(latest, 0))
+    def round_of(self, program: str) -> Entry:
+        return max(of_program(self.rounds, program))
 
-    def announced_at(self) -> float:
-        return max(self.announcements.values(), default=-NEVER)
+    def latest_start(self, program: str) -> Entry:
+        """Of a round, or of a reload that nothing has borne out yet."""
+        return max([self.round_of(program), *of_program(self.reloads, program)])
+
+    def is_current(self, error: Error) -> bool:
+        return error.origin.number >= self.round_of(error.origin.program).number
+
+    def announcement(self) -> Entry:
+        """The latest last word of a program that is a reload, or a step of one."""
+        words = (max(of_program(self.said, program), default=Entry(0)) for program in self.reloads)
+        return max((word for word in words if word.shape.tags & {"reload", "step"}), default=Entry(0))
+
+
+# ======================================================================================
+# Reading: bytes in, each line cleaned and classified once, for the errors, the talk and the waits
+# ======================================================================================
+
+
+class Output:
+    """All that was printed under one name, across restarts, and what it says."""
+
+    def __init__(self, max_lines: int) -> None:
+        self.log, self.prefixes = Log(max_lines), Prefixes()
+        self.book, self.talk = ErrorBook(self.log), Talk(1)
+        self.entries: dict[int, Entry] = {}  # the latest, by number
+        self.unfinished: Line = (0, "")  # as last heard
+        self.printed_at, self.pieces = -NEVER, 0
+        self.fresh: list[Line] = []  # the lines of the latest piece
+        self.waiters = 0  # calls that need to see every line there, however fast they come
+        self.allowance = 0.0  # how many more lines to read
+        self.read_to = self.unsearched = self.last_unsearched = 0  # the last two of lines that went by too fast
+        self.excused = ("", -NEVER)  # a path that we are requesting ourselves, and until when
+
+    @property
+    def floods(self) -> bool:
+        return self.allowance < PIECE_LINES and time.monotonic() < self.printed_at + BURST_GAP
+
+    @property
+    def errors(self) -> ErrorBook:
+        if not self.floods:
+            self.catch_up()
+        return self.book
+
+    def catch_up(self) -> None:
+        """Read the end of a flood."""
+        if self.read_to < self.log.total:
+            after = self.log.within_reach(self.read_to, self.log.total, PIECE_LINES, PIECE_BYTES)
+            self.read(after, self.log.lines(after))
+
+    def add(self, chunk: bytes) -> int:
+        """Take in the start of `chunk`, and return how much that was."""
+        now, after = time.monotonic(), self.log.total
+        if now >= self.printed_at + FLOOD_PAUSE:
+            self.catch_up()
+            self.allowance = MAX_BURST_LINES
+        self.allowance = min(self.allowance + (now - self.printed_at) * MAX_READ_RATE, MAX_BURST_LINES)
+        self.printed_at, self.pieces = now, self.pieces + 1
+        is_cleaned = self.allowance > 0 or self.waiters > 0
+        if is_cleaned and b"\n" in chunk:
+            chunk = chunk[:PIECE_BYTES]
+            chunk = chunk[: len(chunk) - len(b"".join(chunk.split(b"\n", PIECE_LINES)[PIECE_LINES:]))]
+        self.log.add(chunk, spill=is_cleaned)
+        self.fresh = self.log.lines(after) if is_cleaned else []
+        if self.allowance > 0:
+            self.allowance -= max(self.log.total - after, len(chunk) / 1000)
+            self.talk.is_full_screen |= bool(re.search(rb"\x1b\[\?(?:1049|1047|47)h", chunk))
+            self.read(after, self.fresh)
+        else:
+            self.talk.flooded_at = now
+        return len(chunk)
+
+    def read(self, after: int, lines: list[Line]) -> None:
+        if after > self.read_to:
+            self.unsearched, self.last_unsearched = self.unsearched + after - self.read_to, after
+            self.book.close()
+        self.read_to = self.log.total
+        kinds = kinds_of([text[:MAX_LINE_BYTES] for _, text in lines])
+        # Among many lines that came at once, one that cannot matter is read only for what it may lead in to.
+        shapes = candidates(kinds)
+        telling = {kind for kind in shapes if any(s.grade != "fine" or "request" not in s.tags for s in shapes[kind])}
+        marks = [0, *(index for index, kind in enumerate(kinds) if kind in telling), len(lines)]
+        wanted = {index for mark in marks for index in range(mark - REACH, mark + 1)}
+        is_open, banner_end = self.book.is_open, self.talk.first.number + BANNER_LINES
+        for index, line in enumerate(lines):
+            if is_open or index in wanted or line[0] < banner_end:
+                self.take(line, shapes[kinds[index]])
+                is_open = self.book.is_open
+        self.book.close(before=self.log.total - MAX_PROGRAMS)
+
+    def take(self, line: Line, shapes: list[Shape]) -> None:
+        (number, text), is_finished = line, line[0] <= self.log.total
+        if is_finished:
+            self.prefixes.learn(text)
+        program, message = self.prefixes.split(text)
+        shape = shape_of(message, shapes)
+        shape = shape._replace(grade="fine") if "5xx" in shape.tags and self.is_excused(message) else shape
+        entry = Entry(number, shorten(text, MAX_LINE_BYTES), program, message[:MAX_SHAPE_CHARS], shape, self.printed_at)
+        if line != self.unfinished:  # or the bytes have changed no text
+            self.talk.hear(entry)
+        self.entries[number], self.unfinished = entry, line
+        if len(self.entries) > MAX_LINES:
+            del self.entries[next(iter(self.entries))]
+        if is_finished:
+            self.book.read(entry)
+
+    def excuse(self, path: str) -> None:
+        """A server that is not ready answers our own tries with 502 to 504, and logs those."""
+        self.excused = (path, time.monotonic() + BODY_TIMEOUT)
+
+    def is_excused(self, message: str) -> bool:
+        path, until = self.excused
+        is_ours = self.printed_at <= until and (path in message or not re.search(REQUEST_PATH, message))
+        return is_ours and bool(re.search(r"\b50[234]\b", message))
+
+    def current_errors(self, after: int) -> list[Error]:
+        """The sure errors after that line, but for those of an earlier round."""
+        return [error for error in self.errors.sure_after(after) if self.talk.is_current(error)]
+
+    def begin_run(self) -> None:
+        self.talk = Talk(self.log.total + 1)
+        if self.log.total:
+            self.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
 
 
 # ======================================================================================
@@ -1378,6 +1494,7 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
 WINDOWS = os.name == "nt"
 HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 HAS_SUBREAPER = sys.platform == "linux"
+SMALL_READ = 1000 if sys.platform == "darwin" else 4000  # bytes: just less than a full terminal gives
 # opencode ends by sending SIGTERM to every descendant, workers and all. So there, keepers leave our descendants.
 # Elsewhere they stay our children, since a container may have no init to reap them.
 HOST_SIGNALS_DESCENDANTS = "OPENCODE" in os.environ
@@ -1586,7 +1703,9 @@ class PosixTree:
             self.leader = event[1] if event[0] == "started" else self.leader
             yield event
             while news not in select.select([news, self.output.fileno()], [], [])[0] and self.leader:
-                yield self.read()
+                yield (chunk := self.read())
+                if len(chunk) < SMALL_READ:
+                    select.select([news], [], [], GATHER_TIME)
             event = self.receive()
             if self.leader:
                 yield from self.drain()  # what a process printed comes before the news of its end
@@ -1677,7 +1796,7 @@ class PosixTree:
         if not HAS_PROC:
             return Streams()
         files, is_reading = [], False
-        for pid in (pids or self.descendants(self.session))[:MAX_RUNNING]:
+        for pid in (pids or self.descendants(self.session))[:MAX_STREAMS]:
             with suppress(OSError):
                 files += [os.readlink(f"/proc/{pid}/fd/1")] if os.path.isfile(f"/proc/{pid}/fd/1") else []
                 with open(f"/proc/{pid}/syscall") as file:  # `read` is 0 on x86-64, and 63 on ARM
@@ -1780,13 +1899,11 @@ def windows_api(library: str = "kernel32") -> Any:
 
 def windows_pipe() -> tuple[IO[bytes], IO[bytes]]:
     """Its read and write ends. The usual pipe holds 4 KB: a daemon would wait while we search each few lines."""
-    import ctypes
+    import _winapi
     import msvcrt
 
-    ends = ctypes.c_void_p(), ctypes.c_void_p()
-    if not windows_api().CreatePipe(*map(ctypes.byref, ends), None, PIECE_BYTES):
-        raise OSError("Windows would not make a pipe for it")
-    read_end, write_end = (msvcrt.open_osfhandle(end.value, 0) for end in ends)  # type: ignore[attr-defined]
+    ends = _winapi.CreatePipe(None, PIECE_BYTES)  # type: ignore[attr-defined]
+    read_end, write_end = (msvcrt.open_osfhandle(end, 0) for end in ends)  # type: ignore[attr-defined]
     return open(read_end, "rb", 0), open(write_end, "wb", 0)
 
 
@@ -1870,6 +1987,7 @@ class WindowsTree:
             with self.output as output:
                 while chunk := output.read(PIECE_BYTES):
                     self.queue.put(chunk)
+                    time.sleep(GATHER_TIME if len(chunk) < SMALL_READ else 0)
 
         def await_leader() -> None:
             self.leader.wait()
@@ -1891,7 +2009,7 @@ class WindowsTree:
     def watch(self, reader: threading.Thread) -> None:
         self.changed.wait()
         code, force_at = None, NEVER
-        time.sleep(BURST_GAP)  # for its last output to be read
+        time.sleep(STOP_POLL / 2)  # for its last output to be read
         while pids := self.pids():
             if code is None and (code := self.leader.poll()) is not None:
                 self.queue.put(["exited", code])
@@ -2136,15 +2254,14 @@ class Answer(NamedTuple):
         return not 0 < self.status < 500
 
 
-def http_get(listener: Listener, url: Url, is_wanted: Callable[[], bool]) -> Answer:
-    """Blocks for as long as the answer is wanted. It knows no proxy and follows no redirect."""
+def http_get(listener: Listener, url: Url, timeout: float) -> Answer:
+    """It blocks, knows no proxy and follows no redirect."""
     import socket
 
     request = f"GET {url.path} HTTP/1.1\r\nHost: {url.host}:{listener.port}\r\nAccept: */*\r\nConnection: close\r\n\r\n"
-    data, deadline = b"", NEVER
     with ExitStack() as stack:
         try:
-            link = stack.enter_context(socket.create_connection((address_of(listener), listener.port), PROGRAM_TIMEOUT))
+            link = stack.enter_context(socket.create_connection((address_of(listener), listener.port), timeout))
             if url.scheme == "https":
                 import ssl
 
@@ -2154,35 +2271,30 @@ def http_get(listener: Listener, url: Url, is_wanted: Callable[[], bool]) -> Ans
             link.sendall(request.encode())
         except OSError as error:
             return Answer(problem="no TLS" if type(error).__name__ == "SSLError" else "no connection")
-        link.settimeout(STOP_POLL)
-        while is_wanted() and len(data) < MAX_ANSWER_BYTES and time.monotonic() < deadline:
-            try:
-                piece = link.recv(65536)
-            except socket.timeout:
-                continue
-            except OSError:
-                break
-            data = re.sub(rb"(?s)^(?:HTTP/\S+ 10[023].*?\r\n\r\n)+", b"", data + piece)  # such as early hints
-            deadline = min(deadline, time.monotonic() + BODY_TIMEOUT) if data else NEVER
-            if not piece:
-                break
-    return read_answer(data[:65536].decode(errors="replace"))
+        return read_answer(link)
 
 
-def read_answer(text: str) -> Answer:
-    status = re.match(r"HTTP/\S+ ([1-9]\d\d)\b", text)
-    if not status:
-        return Answer(problem="not HTTP" if text else "hung up", body=text)
-    head, _, body = text.replace("\r\n", "\n").partition("\n\n")
-    headers = {name.lower(): value for name, value in re.findall(r"(?m)^([\w-]+): *(.*)", head)}
-    if "chunked" in headers.get("transfer-encoding", ""):
-        body = re.sub(r"(?:^|\n)[\da-fA-F]+\n", "", body)
-    is_page = "html" in headers.get("content-type", "")
+def read_answer(link: socket.socket) -> Answer:
+    import html
+    from http.client import HTTPException, HTTPResponse
+
+    with HTTPResponse(link) as response:
+        try:
+            response.begin()
+            while response.status in (102, 103):  # early hints come before the answer
+                response.headers = None  # type: ignore[assignment]
+                response.begin()
+        except (OSError, HTTPException) as error:
+            return Answer(problem="hung up" if isinstance(error, OSError) else "not HTTP")
+        data, deadline = bytearray(), time.monotonic() + BODY_TIMEOUT
+        link.settimeout(BODY_TIMEOUT)
+        with suppress(OSError, HTTPException):
+            while len(data) < MAX_ANSWER_BYTES and time.monotonic() < deadline and (piece := response.read1(65536)):
+                data += piece
+    body, is_page = data[:65536].decode(errors="replace"), "html" in response.headers.get_content_type()
     if is_page:  # its text, since the start of its markup tells nothing
-        import html
-
         body = html.unescape(re.sub(r"(?is)<(style|script)\b.*?(?:</\1>|$)|<[^<>]*>", " ", body))
-    return Answer(int(status[1]), "", headers.get("location", ""), body, is_page)
+    return Answer(response.status, "", response.headers.get("location", ""), body, is_page)
 
 
 def newest_source(workdir: str, since: float) -> str:
@@ -2230,10 +2342,13 @@ class Task:
             raise self.error
         return self.result
 
+    def finish(self) -> Steps[None]:
+        while not self.done:
+            yield
+
 
 def queued(previous: Task | None, steps: Steps[T]) -> Steps[T]:
-    while previous and not previous.done:
-        yield
+    yield from previous.finish() if previous else ()
     return (yield from steps)
 
 
@@ -2338,129 +2453,42 @@ class LogFile:
     """A daemon's raw output on disk, for a person to follow. Trouble here never reaches the daemon."""
 
     def __init__(self, folder: str, name: str) -> None:
-        import hashlib
-
-        # The hash keeps apart names that differ only in case, or in what a file name cannot hold.
-        readable = re.sub(r"[^A-Za-z0-9_]+", "_", name)[:40]
-        self.stem = os.path.join(folder, f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}")
-        self.path = ""
+        self.folder, self.name, self.path = folder, name, ""
         self.file: IO[bytes] | None = None
         self.problem: str | None = None  # the first one
 
     def open(self) -> None:
+        import hashlib
+
+        # The hash keeps apart names that differ only in case, or in what a file name cannot hold.
+        readable = re.sub(r"[^A-Za-z0-9_]+", "_", self.name)[:40]
+        stem = os.path.join(self.folder, f"{readable}-{hashlib.sha256(self.name.encode()).hexdigest()[:12]}")
         for suffix in ("", *(f"-{number}" for number in range(2, 10))):
             try:
-                os.makedirs(os.path.dirname(self.stem), 0o700, exist_ok=True)
-                path = f"{self.stem}{suffix}.log"
+                os.makedirs(self.folder, 0o700, exist_ok=True)
+                path = f"{stem}{suffix}.log"
                 self.file, self.path = open_private(path), path
                 return
             except OSError as error:
                 failure = error
-        self.complain(failure)
+        self.problem = failure.strerror
 
     def write(self, chunk: bytes) -> None:
         try:
             if self.file and self.file.seek(0, os.SEEK_END) + len(chunk) > MAX_LOG_FILE_BYTES:
-                self.keep_newer_half(self.file)
+                self.file.seek(-MAX_LOG_FILE_BYTES // 2, os.SEEK_END)
+                chunk = self.file.read() + chunk
+                self.file.truncate(self.file.seek(0))  # in place, so that `tail -f` goes on following
             while self.file and chunk:
                 chunk = chunk[self.file.write(chunk) :]
         except OSError as error:
-            self.complain(error)
-
-    @staticmethod
-    def keep_newer_half(file: IO[bytes]) -> None:
-        """In place, so that `tail -f` goes on following."""
-        start = file.tell() - MAX_LOG_FILE_BYTES // 2
-        for offset in range(0, MAX_LOG_FILE_BYTES // 2, MIB):
-            file.seek(start + offset)
-            piece = file.read(MIB)
-            file.seek(offset)
-            file.write(piece)
-        file.truncate()
-
-    def complain(self, error: OSError) -> None:
-        self.problem = self.problem or error.strerror
+            self.problem = self.problem or error.strerror
 
     def close(self) -> None:
         file, self.file = self.file, None
         with suppress(OSError):
             if file:
                 file.close()
-
-
-class Output:
-    """All that was printed under one name, across restarts."""
-
-    def __init__(self, max_lines: int, file: LogFile | None = None) -> None:
-        self.log, self.file = Log(max_lines), file
-        self.errors = ErrorBook(self.log)
-        self.talk = Talk(self.errors.prefixes)
-        self.printed_at = -NEVER
-        self.chunks = 0
-        self.waiters = 0  # calls that need to see every line
-        self.allowance = self.topped_up_at = 0.0  # how many more lines to search for errors
-
-    @property
-    def floods(self) -> bool:
-        """While it does, replies about other things do not stop to search it for errors."""
-        return self.allowance <= 0 and time.monotonic() < self.printed_at + BURST_GAP
-
-    def add(self, chunk: bytes) -> int:
-        """Take in the start of `chunk`, and return how much that was."""
-        now, total = time.monotonic(), self.log.total
-        if now >= self.printed_at + QUIET:
-            self.allowance = MAX_BURST_LINES + MAX_SEARCH_RATE
-        elif now >= self.topped_up_at + 1:
-            self.allowance, self.topped_up_at = max(self.allowance, MAX_SEARCH_RATE), now
-        is_searched = (self.allowance > 0 or self.waiters > 0) and b"\n" in chunk
-        if is_searched:
-            chunk = chunk[:PIECE_BYTES]
-            if count_lines(chunk) > MAX_LINES:
-                chunk = chunk[: len(chunk) - len(chunk.split(b"\n", MAX_LINES)[-1])]
-        self.log.add(chunk, spill=is_searched)
-        if self.file:
-            self.file.write(chunk)
-        if self.allowance > 0:
-            self.errors.update()
-        self.listen(total, len(chunk))
-        # Past the burst, we search for half of each second at most, whatever the lines hold.
-        spent = (time.monotonic() - now) * 2 * MAX_SEARCH_RATE if self.allowance <= MAX_SEARCH_RATE else 0
-        self.allowance -= max(self.log.total - total, len(chunk) / 1000, spent)
-        self.printed_at, self.chunks = time.monotonic(), self.chunks + 1
-        return len(chunk)
-
-    def listen(self, after: int, size: int) -> None:
-        log = self.log
-        if self.allowance > 0:
-            self.talk.notice(b"\n".join(log.held(after, log.total + 1)))
-        if self.allowance > 0 and log.total - after <= ROWS and size <= MAX_RAW_LINE_BYTES:
-            self.talk.hear(log.lines(after), log.total + 1)
-        else:
-            self.talk.hear_too_much(log.total + (1 if log.unfinished else 0))
-
-    @contextmanager
-    def every_line(self) -> Iterator[None]:
-        """Meanwhile, however fast lines come, each is there for the loop's tasks to see once."""
-        self.waiters += 1
-        try:
-            yield
-        finally:
-            self.waiters -= 1
-
-    def begin_run(self) -> None:
-        self.talk = Talk(self.errors.prefixes)
-        if self.log.total:
-            self.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
-        if self.file:
-            self.file.open()
-
-    def end_run(self) -> None:
-        if self.log.lines(self.log.total):
-            self.add(b"\n")
-        self.errors.update()
-        self.errors.close()
-        if self.file:
-            self.file.close()
 
 
 class State(Enum):
@@ -2482,10 +2510,10 @@ class Input(Enum):
 class Daemon:
     """One run of a command. A restart makes a new one, which takes over the `Output`."""
 
-    def __init__(self, name: str, spec: Spec, asked: Json, output: Output, stop_timeout: float) -> None:
-        self.name, self.spec, self.output = name, spec, output
+    def __init__(self, name: str, spec: Spec, asked: Json, output: Output, registry: Registry) -> None:
+        self.name, self.spec, self.output, self.file = name, spec, output, LogFile(registry.log_dir, name)
         self.asked = asked  # the conditions of its start, which a restart repeats
-        self.tree = Tree(spec, stop_timeout)
+        self.tree = Tree(spec, registry.stop_timeout)
         self.state = State.PREPARING
         self.changed_at = time.monotonic()  # when it started, and later when it ended
         self.after = output.log.total  # this run's lines come after that one
@@ -2524,6 +2552,7 @@ class Daemon:
     def handle(self, event: Event) -> Event:
         if isinstance(event, bytes):
             taken = self.output.add(event) if event else 0
+            self.file.write(event[:taken])
             self.last = self.output.log.total + 1
             return event[taken:]
         kind, *values = event
@@ -2532,6 +2561,8 @@ class Daemon:
         elif kind == "started":
             self.state, self.pid, self.changed_at = State.RUNNING, values[0], time.monotonic()
             self.output.begin_run()
+            if self.file.folder:
+                self.file.open()
         elif kind == "failed":
             self.state, self.errno = State.STOPPING, values[0]
         elif kind == "forced":
@@ -2547,7 +2578,10 @@ class Daemon:
             self.state, self.changed_at = State.GONE, time.monotonic()
             self.tree.close()
             if self.pid:
-                self.output.end_run()
+                self.handle(b"\n" if self.output.log.lines(self.output.log.total) else b"")
+                self.output.catch_up()
+                self.output.book.close()
+                self.file.close()
                 self.last = self.output.log.total
         return None
 
@@ -2630,17 +2664,6 @@ class Survey:
         return any(other.port == listener.port and other.host in hosts for other in others)
 
 
-class Order(NamedTuple):
-    """To start a daemon."""
-
-    name: str
-    spec: Spec
-    asked: Json
-    check: Callable[[], None]  # raises if it may not start
-    restart: bool
-    asker: object
-
-
 class Unfinished(Exception):
     """A start or a stop is taking longer than any call should wait. It goes on."""
 
@@ -2652,7 +2675,7 @@ class Registry:
         self.loop, self.is_shared = loop, is_shared
         self.max_lines: int = options.get("max_lines", MAX_LINES)
         self.stop_timeout: float = options.get("stop_timeout", STOP_TIMEOUT)
-        self.log_dir: str | None = options.get("log_dir")
+        self.log_dir: str = options.get("log_dir", "")
         self.daemons: dict[str, Daemon] = {}
         self.turns: dict[str, Task] = {}  # the last in line for each name
         self.replaced: deque[Daemon] = deque(maxlen=MAX_REMEMBERED)  # runs whose end may still be news
@@ -2674,13 +2697,9 @@ class Registry:
         tasks = [self.turns[name] for name in names if name in self.turns]
         return self.loop.until(lambda: all(task.done for task in tasks), timeout)
 
-    def launch(self, order: Order) -> Steps[Daemon]:
+    def launch(self, daemon: Daemon, check: Callable[[], None], asker: object) -> Steps[Daemon]:
         """Replace the daemon of that name. All that can fail is tried first, so that a failure costs no healthy run."""
-        name, spec, asked, check, restart, asker = order
-        old, file = self.daemons.get(name), LogFile(self.log_dir, name) if self.log_dir else None
-        check()
-        output = old.output if old and restart else Output(self.max_lines, file)
-        daemon = Daemon(name, spec, asked, output, self.stop_timeout)
+        name, spec, old = daemon.name, daemon.spec, self.daemons.get(daemon.name)
         with ExitStack() as undo:
             undo.callback(daemon.tree.close)
             self.loop.relay(daemon.tree.events(), daemon.handle)
@@ -2734,8 +2753,7 @@ class Registry:
         task = self.surveying if self.surveying and self.wanted else self.loop.add(queued(self.surveying, steps()))
         self.surveying = task
         self.wanted.append(look)
-        while not task.done:
-            yield
+        yield from task.finish()
         survey: Survey = task.outcome()
         return survey
 
@@ -2757,6 +2775,8 @@ class Registry:
 # Waits: conditions over a daemon's facts, and an immutable result
 # ======================================================================================
 
+PORT_CLASH = r"(?i)EADDRINUSE|\b(?:port|address)\b.*\bin use"
+
 
 def matching(pattern: Pattern[str], texts: list[str]) -> list[int]:
     """The indexes of the texts that a caller's pattern matches. Raises `Runaway` if that takes too long."""
@@ -2777,25 +2797,27 @@ def needed_words(pattern: Pattern[str]) -> list[str]:
 
 
 class Baseline(NamedTuple):
-    """What was old when a wait began. Nothing that another call shows meanwhile changes it."""
+    """How far a client has got with one log. A wait keeps the one from its start, whatever other calls show."""
 
-    after: int = 0  # lines up to this one
-    prompt: Line = (0, "")  # this unfinished line, until it changes
-    causes: frozenset[int] = frozenset()  # the errors whose causes are on these lines
+    after: int = 0  # the highest finished line that is old
+    prompt: Line = (0, "")  # the unfinished line, as a reply last showed it
+    causes: frozenset[int] = frozenset()  # of the errors shown; a cause's line stays the same as its trace grows
+    announced: int = 0
 
     def new_errors(self, output: Output) -> list[Error]:
-        """Sure ones, since the last reload."""
-        return [error for error in output.errors.current(self.after) if error.cause not in self.causes]
+        """Sure ones, of the current round."""
+        return [error for error in output.current_errors(self.after) if error.cause not in self.causes]
 
 
 class Watch:
     """One call's surveys. Nothing announces a listener or an idle process, so this is the one thing that we poll."""
 
-    def __init__(self, registry: Registry, daemons: list[Daemon]) -> None:
+    def __init__(self, registry: Registry, daemons: list[Daemon], timeout: float) -> None:
         self.registry, self.loop, self.daemons = registry, registry.loop, daemons
         self.began = self.look_at = time.monotonic()
+        self.deadline = self.began + timeout
         self.survey = Survey([], Look.PROCESSES)  # the latest
-        self.surveys: deque[Survey] = deque()  # just enough to span `QUIET`
+        self.surveys: deque[Survey] = deque()  # just enough to span `BUSY_SPAN`
         self.is_fresh = False  # whether the latest has only just come in
         self.looking: Task | None = None
 
@@ -2811,7 +2833,7 @@ class Watch:
         if self.looking and self.is_fresh:
             self.survey, self.looking, now = self.looking.outcome(), None, time.monotonic()
             self.surveys.append(self.survey)
-            while len(self.surveys) > 2 and self.surveys[1].taken_at <= self.survey.taken_at - QUIET:
+            while len(self.surveys) > 2 and self.surveys[1].taken_at <= self.survey.taken_at - BUSY_SPAN:
                 self.surveys.popleft()
             # Less often the longer a look takes, the more calls there are, and the longer we have waited.
             cost = (now - self.survey.taken_at) * len(self.loop.tasks)
@@ -2822,7 +2844,7 @@ class Watch:
         """Whether in the last half second its tree has changed, or has used or wanted the processor."""
         usages = [survey.usage_of(daemon) for survey in self.surveys]
         seconds = self.survey.taken_at - self.surveys[0].taken_at if usages else 0
-        if seconds < QUIET:
+        if seconds < BUSY_SPAN:
             return False  # too early to tell, and every verdict on it listens for longer
         # State R tells what the clock cannot: `ps` may count whole seconds, and a loaded machine gives little time.
         is_runnable = usages[-1].is_runnable or 2 * sum(usage.is_runnable for usage in usages) > len(usages)
@@ -2836,27 +2858,66 @@ class Watch:
         return bool(earlier) and earlier[-1].usage_of(daemon) == latest and not latest.is_runnable
 
 
-class Outcome(Enum):
-    """What a condition says for now. A wait ends on any but the first two."""
+class Outcome(IntEnum):
+    """What a condition says for now, or how a wait has ended. It ends on any but the first two."""
 
     UNMET = 1
     HOLDING = 2  # met, unless what comes in a moment says otherwise
     MET = 3
-    ENDED = 4
-    TIMED_OUT = 5
-    ERRORS = 6  # it logged an error and went quiet
-    PORT_TAKEN = 7  # the port that was asked for is another's, and the daemon has settled without it
-    RUNAWAY = 8  # the pattern takes too long
-    SUPERSEDED = 9  # it settled, and the only match is from before a reload
-    BAD_ANSWER = 10
+    UNCHANGED = 4  # time is up, but no more was asked than a sign of life
+    STILL_RUNNING = 5  # the same, where its exit was asked for
+    LEFT_BEHIND = 6  # the leader has exited with 0, and others run on
+    FINISHED = 7  # all have, and nothing else was waited for
+    ENDED = 8  # this and all below are failures
+    STOPPED = 9
+    TIMED_OUT = 10
+    QUESTION = 11  # it is idle at one
+    ERRORS = 12  # it logged an error and went quiet
+    OVERTAKEN = 13  # the same, after a match from before the call
+    SUPERSEDED = 14  # it settled, and the only match is from before a reload
+    MATCHED_ERROR = 15  # a start's match is the error that kept it from starting
+    CRASHED = 16  # a start's port is open, with no app behind it
+    PORT_TAKEN = 17  # the port that was asked for is another's, and the daemon has settled without it
+    BAD_ANSWER = 18
+    RUNAWAY = 19  # the pattern takes too long
+
+    @property
+    def is_failure(self) -> bool:
+        return self >= Outcome.ENDED
+
+
+class Call(Enum):
+    WAIT = 1
+    START = 2  # of a daemon that was running already: all of its run's output counts
+    LAUNCH = 3  # a start or restart that has made a new run
+    INPUT = 4
+
+
+class Findings:
+    """What a wait has seen. Each condition fills in its own part."""
+
+    match: Line | None = None
+    match_is_old = False  # printed before the call, so perhaps the result of an earlier edit
+    match_is_superseded = False  # by a reload
+    earlier_match = 0  # a line that would have matched, had it not been shown
+    foreign: Sequence[Listener] = ()  # on the port, which is open but not under this daemon
+    answer: Answer | None = None  # the latest
+    url_port = 0
+    has_news = False
+    is_busy = False  # it had not settled when the wait gave up
+    is_at_question = False
+    errors: Sequence[Error] = ()  # that are new
+    standing: Sequence[Error] = ()  # of the current round, which an open port or an answer must not hide
 
 
 class Facts:
     """What one wait knows of one daemon."""
 
-    def __init__(self, watch: Watch, daemon: Daemon, baseline: Baseline, asked: Json, is_start: bool = False) -> None:
+    def __init__(self, watch: Watch, daemon: Daemon, baseline: Baseline, asked: Json, call: Call = Call.WAIT) -> None:
         self.watch, self.loop, self.daemon, self.output = watch, watch.loop, daemon, daemon.output
-        self.baseline, self.asked, self.is_start = baseline, asked, is_start
+        self.baseline, self.asked, self.found = baseline, asked, Findings()
+        self.is_start, self.is_launch = call in (Call.START, Call.LAUNCH), call is Call.LAUNCH
+        self.gives_up_at = watch.began + BUSY_TIMEOUT
 
     @property
     def talk(self) -> Talk:
@@ -2875,24 +2936,32 @@ class Facts:
         return self.loop.reached(self.talk.spoke_at() + seconds) and not self.watch.is_busy(self.daemon)
 
     def is_reloading(self) -> bool:
-        return not self.loop.reached(self.talk.announced_at() + RELOAD_TIME)
+        return not self.loop.reached(self.talk.announcement().at + RELOAD_TIME)
 
     def is_settled(self) -> bool:
-        return not self.is_reloading() and self.is_idle_for(QUIET)
+        return not self.is_reloading() and self.is_idle_for(SETTLE_TIME)
 
     def is_worth_waiting_for(self) -> bool:
         """Whether an edit's result may yet come. One that never settles holds no call, unless a reload explains it."""
-        is_explained = self.talk.is_working and self.talk.reloaded_at > self.watch.began - DEFAULT_TIMEOUT
-        gives_up = not is_explained and self.has_lasted(BUSY_TIMEOUT)
+        if any(reload.at > self.watch.began - REBUILD_TIMEOUT for reload in self.talk.reloads.values()):
+            self.gives_up_at = max(self.gives_up_at, time.monotonic() + AFTERMATH)
+        gives_up = self.loop.reached(self.gives_up_at)
         return not self.has_lasted(LISTEN_TIME) or not (gives_up or self.is_settled())
 
     def new_errors(self) -> list[Error]:
         """Those that can end a wait: not the steady repeats of an earlier one."""
         errors, after = self.baseline.new_errors(self.output), self.baseline.after
-        return [error for error in errors if error.first_seen > after or not self.talk.is_routine(error.headline[1])]
+        return [error for error in errors if error.first_seen > after or not self.talk.is_routine(error.headline.text)]
+
+    def has_output(self) -> bool:
+        """Anything new, access lines aside."""
+        (after, prompt, *_), entries = self.baseline, reversed(self.output.entries.values())
+        new = takewhile(lambda entry: entry.number > after, entries)
+        return any(entry.text and entry[:2] != prompt and "request" not in entry.shape.tags for entry in new)
 
     def has_news(self) -> bool:
-        number, (after, prompt, _), log = self.talk.latest_news(), self.baseline, self.output.log
+        (after, prompt, *_), log = self.baseline, self.output.log
+        number = max(self.talk.latest_news().number, self.output.last_unsearched)
         lines = log.lines(max(after, number - ROWS), number) if number > after else []  # it may have been erased since
         is_new = after < number <= log.dropped or any(line[1] and line != prompt for line in lines)
         return is_new or bool(self.new_errors())
@@ -2905,12 +2974,12 @@ class Facts:
 
     def unmet(self) -> Outcome:
         """For a condition that a failed build would never meet."""
-        has_failed = self.has_lasted(ERROR_SILENCE) and self.is_idle_for(ERROR_SILENCE) and self.new_errors()
-        return Outcome.ERRORS if has_failed else Outcome.UNMET
+        is_at_rest = self.has_lasted(ERROR_SILENCE) and self.is_idle_for(ERROR_SILENCE) and not self.is_reloading()
+        return Outcome.ERRORS if is_at_rest and self.new_errors() else Outcome.UNMET
 
 
 class Result(NamedTuple):
-    """How a wait went. The fields with defaults are the findings of one condition each."""
+    """How a wait went."""
 
     daemon: Daemon
     baseline: Baseline
@@ -2919,34 +2988,43 @@ class Result(NamedTuple):
     unmet: tuple[str, ...]  # names of parameters
     seconds: float
     survey: Survey
-    is_at_question: bool
-    match: Line | None = None
-    match_is_old: bool = False  # printed before the call, so perhaps the result of an earlier edit
-    match_is_superseded: bool = False  # by a reload
-    foreign: Sequence[Listener] = ()  # on the port, which is open but not under this daemon
-    answer: Answer | None = None  # the latest
-    url_port: int = 0
-    has_news: bool = False
-    is_busy: bool = False  # it had not settled when the wait gave up
+    found: Findings
+
+    def contested_ports(self) -> set[int]:
+        """The port that was asked for, or that the daemon failed over, if someone else may have it."""
+        log, spec, port = self.daemon.output.log, self.daemon.spec, self.asked.get("port") or self.found.url_port
+        ports = {port} if port and (self.outcome.is_failure or self.found.foreign) else set()
+        ports.update({other.port for other in self.survey.not_of(self.daemon)} & set(self.survey.of(self.daemon)))
+        if self.outcome in (Outcome.ENDED, Outcome.ERRORS, Outcome.MATCHED_ERROR):
+            lines = log.lines(max(self.baseline.after, log.total - EXCERPT_LINES))
+            clash = " ".join(text for _, text in lines if re.search(PORT_CLASH, text[:MAX_SHAPE_CHARS]))
+            numbers = re.findall(r"(?i)(?:port\W{1,3}|:|', )([89]\d|\d{3,5})\b", clash)
+            if clash and not numbers:  # it is then one that the daemon was told to listen on, not to connect to
+                words = [word for word in spec.command if not re.search(r"(?<!tcp)(?<!http)://", word)]
+                numbers = re.findall(r"\b([89]\d|\d{3,5})\b", " ".join([*words, spec.environment().get("PORT", "")]))
+            ports.update(map(int, numbers))
+        return ports
 
 
 class Condition:
     """One thing that a wait asks for. `check` runs after every event, and never blocks."""
 
-    name = ""  # of the parameter that asks for it
+    name = ""  # of the parameter that asks for it, if the wait fails without it
     wants_ports = wants_others = False  # what its surveys must cover, besides the daemon's processes
 
     def __init__(self, facts: Facts) -> None:
         self.facts, self.watch, self.daemon, self.output = facts, facts.watch, facts.daemon, facts.output
-        self.findings: Json = {}  # fields of `Result`
+        self.found = facts.found
 
     def check(self) -> Outcome:
         raise NotImplementedError
 
-    @contextmanager
-    def lasting(self) -> Iterator[None]:
-        """Surrounds the wait."""
-        yield
+    def objection(self) -> Outcome | None:
+        """Why a wait that is over, and has failed in no other way, is still no success."""
+        return None
+
+    def close(self) -> None:
+        """The wait is over, or cancelled."""
 
 
 class Matches(Condition):
@@ -2956,71 +3034,75 @@ class Matches(Condition):
         super().__init__(facts)
         self.pattern: Pattern[str] = facts.asked[self.name]
         self.after, self.words = facts.baseline.after, needed_words(self.pattern)
-        self.chunks = -1  # how much output there had been at the last look
-        self.line: Line | None = None
-        self.matched_at = self.stirred_at = NEVER  # when that match, and any news, first came during the call
-        self.is_final = False
+        self.pieces = -1  # how much output there had been at the last look
+        self.matched_at, self.is_final = NEVER, False
         if facts.is_start and self.daemon.match and self.daemon.match[0] == self.pattern:
-            self.line, self.matched_at, self.is_final = self.daemon.match[1], 0, True  # it may have left the buffer
+            self.found.match = self.daemon.match[1]  # it may have left the buffer
+            self.matched_at, self.is_final = 0, True
+        self.output.waiters += 1
 
-    @contextmanager
-    def lasting(self) -> Iterator[None]:
-        with self.output.every_line():
-            yield
+    def close(self) -> None:
+        self.output.waiters -= 1
+        if not self.found.match:
+            log, last = self.output.log, self.facts.baseline.after
+            with suppress(Runaway):
+                self.found.earlier_match = self.newest(log.lines(log.within_reach(self.daemon.after, last), last))[0]
+
+    def newest(self, lines: list[Line]) -> Line:
+        texts = [text for _, text in lines]
+        # Looking for words first is several times as fast, in text that holds no odd capital.
+        whole = "\n".join(texts).lower()
+        may_match = not whole.isascii() or any(word in whole for word in self.words)
+        found = matching(self.pattern, texts) if may_match else []
+        return lines[found[-1]] if found else (0, "")
 
     def search(self) -> None:
-        log, now = self.output.log, time.monotonic() if self.chunks >= 0 or self.facts.is_start else NEVER
-        # Looking for words first is several times as fast, in text that no redraw or odd capital can change.
-        text = plain(b"\n".join(log.held(self.after - ROWS, log.total + 1))).lower().replace("\r\n", "\n")
-        is_simple = text.isascii() and not any(move in text for move in "\r\b\x1b")
-        lines = [] if is_simple and not any(word in text for word in self.words) else log.lines(self.after)
-        self.after, self.chunks = max(log.total, self.after), self.output.chunks
-        found = matching(self.pattern, [text for _, text in lines])
-        # The newest, unless that is only a library's frame.
-        for index in ([index for index in found[-ROWS:] if not re.search(LIBRARY, lines[index][1])] or found)[-1:]:
-            self.line, self.matched_at = lines[index], now
-            self.after = max(self.after, self.line[0])
-            self.is_final = now < NEVER and (self.facts.is_start or not self.reloads(self.line))
-            self.daemon.match = (self.pattern, self.line)
+        log, is_first, self.pieces = self.output.log, self.pieces < 0, self.output.pieces
+        match = self.newest(log.lines(self.after) if is_first else [x for x in self.output.fresh if x[0] > self.after])
+        self.after = max(self.after, log.total, match[0])
+        if match[0]:
+            self.found.match, self.matched_at, self.daemon.match = match, time.monotonic(), (self.pattern, match)
+            self.found.match_is_old = is_first and not self.facts.is_start
+            start = self.latest_start(match)
+            has_reloaded = start is not self.facts.talk.first and start.number > self.facts.baseline.after
+            self.is_final = self.facts.is_start or not (is_first or has_reloaded)
 
-    def reloads(self, match: Line) -> list[int]:
-        """The reloads of the program that printed `match`, which no reply had shown."""
-        book = self.output.errors
-        return book.reloads_after(self.facts.baseline.after, book.prefixes.split(match[1])[0])
+    def latest_start(self, match: Line) -> Entry:
+        return self.facts.talk.latest_start(self.output.entries.get(match[0], Entry(0)).program)
 
     def check(self) -> Outcome:
-        if self.chunks != self.output.chunks and not self.is_final:
+        facts, found = self.facts, self.found
+        if self.pieces != self.output.pieces and not self.is_final:
             self.search()
-        if self.stirred_at == NEVER and self.facts.talk.spoke_at() > self.watch.began:
-            self.stirred_at = time.monotonic()
-        if not self.line:
-            return self.facts.unmet()
-        self.findings = {"match": self.line, "match_is_old": self.matched_at == NEVER}
+        if not found.match:
+            return facts.unmet()
         if self.is_final:
-            return self.facts.read_on(self.matched_at, BURST_GAP, QUIET)
-        reloads = self.reloads(self.line)
-        if reloads and reloads[-1] > self.line[0]:
-            self.findings["match_is_superseded"] = True
-            if self.may_be_replaced() or self.facts.new_errors():
-                return self.facts.unmet()
-            return Outcome.SUPERSEDED
-        if self.matched_at == NEVER:
-            return self.check_old(self.line)
-        # A reloader may go straight on to a later edit, or be loading that already: then it has reloaded twice.
-        most = BUSY_TIMEOUT if len(reloads) > 1 else LISTEN_TIME
-        is_over = self.facts.is_settled() or self.facts.loop.reached(self.matched_at + most)
-        return Outcome.MET if is_over else Outcome.HOLDING
-
-    def may_be_replaced(self) -> bool:
-        is_stirred = self.stirred_at < NEVER and not self.facts.loop.reached(self.stirred_at + NEWER_MATCH_TIME)
-        return is_stirred or self.facts.is_worth_waiting_for()
+            return facts.read_on(self.matched_at, BURST_GAP, MATCH_TIME)
+        found.match_is_superseded = self.latest_start(found.match).number > found.match[0]
+        if found.match_is_superseded:
+            return facts.unmet() if facts.is_worth_waiting_for() or facts.new_errors() else Outcome.SUPERSEDED
+        if found.match_is_old:
+            return self.check_old(found.match)
+        is_over = facts.is_settled() or facts.loop.reached(self.matched_at + LISTEN_TIME)
+        return Outcome.MET if is_over else Outcome.HOLDING  # a reloader may go straight on to a later edit
 
     def check_old(self, match: Line) -> Outcome:
-        self.findings["is_busy"] = not self.facts.is_settled()
-        errors = self.output.errors.current(match[0] - 1)
-        if errors and errors[0].first > match[0] and self.facts.new_errors():  # the old success has been overtaken
-            return Outcome.UNMET if self.may_be_replaced() else Outcome.ERRORS
-        return Outcome.HOLDING if self.may_be_replaced() else Outcome.MET
+        self.found.is_busy = not self.facts.is_settled()
+        errors = self.output.current_errors(match[0] - 1)
+        if errors and errors[0].first > match[0] and self.facts.new_errors():
+            return Outcome.UNMET if self.facts.is_worth_waiting_for() else Outcome.OVERTAKEN
+        return Outcome.HOLDING if self.facts.is_worth_waiting_for() else Outcome.MET
+
+    def objection(self) -> Outcome | None:
+        """Our own advice is `ready|error`, and `ready` is in `already in use`."""
+        if not self.facts.is_launch or not self.found.match:
+            return None
+        number, _, _, _, shape, _ = self.output.entries.get(self.found.match[0], Entry(self.found.match[0]))
+        for error in self.output.errors.sure_after(number - 1):
+            # A banner that is indented behind an error is taken for a part of it, but is no match for it.
+            if error.first <= number and (shape.grade != "fine" or matching(self.pattern, [error.headline.text])):
+                return Outcome.MATCHED_ERROR
+        return Outcome.MATCHED_ERROR if number > self.output.log.total and shape.grade == "sure" else None
 
 
 class PortOpen(Condition):
@@ -3032,7 +3114,7 @@ class PortOpen(Condition):
         # One that was free, and has opened under an owner that is none of our daemons, counts: Docker's does.
         holders = {survey.owners.get(listener.pid) for listener in survey.on(port)}
         foreign = survey.on(port) if holders == {None} and port not in self.daemon.busy_ports else []
-        self.findings = {"foreign": foreign}
+        self.found.foreign = foreign
         if foreign and self.facts.is_start:
             self.daemon.accepted = self.daemon.accepted or foreign
         if foreign or self.daemon in holders:
@@ -3048,7 +3130,7 @@ class Listens(Condition):
     wants_ports = True
 
     def check(self) -> Outcome:
-        is_busy = self.findings["is_busy"] = self.watch.is_busy(self.daemon) and not self.watch.survey.of(self.daemon)
+        is_busy = self.found.is_busy = self.watch.is_busy(self.daemon) and not self.watch.survey.of(self.daemon)
         patience = START_TIME + LOAD_TIMEOUT if is_busy else START_TIME  # one that is still loading may yet fail
         is_over = "timeout" not in self.facts.asked and self.facts.has_lasted(patience)
         return Outcome.MET if is_over or self.watch.survey.of(self.daemon) else Outcome.UNMET
@@ -3061,7 +3143,7 @@ class Loads(Condition):
 
     def check(self) -> Outcome:
         facts, survey = self.facts, self.watch.survey
-        may_fail = facts.new_errors() and not facts.is_idle_for(QUIET)  # a master is slow to give up on its worker
+        may_fail = facts.new_errors() and not facts.is_idle_for(TRACE_DELAY)  # a master is slow to drop its worker
         if not survey.of(self.daemon):
             if may_fail and self.open_since < NEVER and not facts.loop.reached(self.open_since + LOAD_TIMEOUT):
                 return Outcome.HOLDING  # and it closes its port before it exits
@@ -3071,6 +3153,12 @@ class Loads(Condition):
         has_loaded = self.watch.is_resting(self.daemon, self.open_since) and not may_fail
         is_over = (has_loaded and not facts.is_reloading()) or facts.loop.reached(self.open_since + LOAD_TIMEOUT)
         return Outcome.MET if is_over else Outcome.HOLDING
+
+    def objection(self) -> Outcome | None:
+        errors, log = self.output.errors.sure_after(self.daemon.after), self.output.log
+        last = max((error.last for error in errors), default=-ROWS)
+        is_last_word = last > log.total - ROWS and not any(text for _, text in log.lines(last))
+        return Outcome.CRASHED if is_last_word and self.facts.is_launch and self.watch.survey.of(self.daemon) else None
 
 
 class Answers(Condition):
@@ -3084,14 +3172,6 @@ class Answers(Condition):
         self.first_try_at = NEVER
         self.answered_at = -NEVER
         self.hangups = 0
-        self.is_wanted = True
-
-    @contextmanager
-    def lasting(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.is_wanted = False  # which ends the request's thread
 
     def port(self) -> int:
         own, named = self.watch.survey.of(self.daemon), self.url.port or self.facts.asked.get("port")
@@ -3109,18 +3189,17 @@ class Answers(Condition):
     def send(self, listener: Listener) -> None:
         url = self.url._replace(scheme=self.url.scheme or self.facts.talk.schemes.get(listener.port, "http"))
         self.first_try_at = min(self.first_try_at, time.monotonic())
-        request = self.facts.loop.in_thread(partial(http_get, listener, url, lambda: self.is_wanted))
-        self.request = self.facts.loop.add(request)
+        get = partial(http_get, listener, url, max(self.watch.deadline - time.monotonic(), 0) + BODY_TIMEOUT)
+        self.request = self.facts.loop.add(self.facts.loop.in_thread(get))
 
     def check(self) -> Outcome:
         facts, port = self.facts, self.port()
         if self.request and self.request.done:
             self.answer, self.request, self.answered_at = self.request.outcome(), None, time.monotonic()
             self.hangups += self.answer is not None and self.answer.problem == "hung up" and not self.daemon.accepted
-        self.findings = {"answer": self.answer, "url_port": port, "is_busy": self.findings.get("is_busy", False)}
+        self.found.answer, self.found.url_port = self.answer, port
         if self.answer and (self.answer.is_final or self.hangups >= MAX_HANGUPS):
-            # A trace may come well after the status that it caused.
-            outcome = facts.read_on(self.answered_at, QUIET if self.answer.is_bad else REST_TIME, READ_ON_TIMEOUT)
+            outcome = facts.read_on(self.answered_at, TRACE_DELAY if self.answer.is_bad else REST_TIME, READ_ON_TIMEOUT)
             return Outcome.BAD_ANSWER if self.answer.is_bad and outcome is Outcome.MET else outcome
         is_old_code_gone = facts.is_start or self.first_try_at < NEVER or not facts.is_worth_waiting_for()
         listener = self.listener(port)
@@ -3130,16 +3209,17 @@ class Answers(Condition):
         # Only on a fresh look: a port can change hands.
         is_due = self.watch.survey.taken_at > self.answered_at + RETRY_PAUSE and self.watch.is_fresh
         if is_old_code_gone and is_due and not self.request:
-            self.findings["is_busy"] = not facts.is_start and not facts.is_settled()
+            self.found.is_busy = not facts.is_start and not facts.is_settled()
             self.send(listener)
         if self.request:
-            self.output.errors.excuse(self.url.path)
+            self.output.excuse(self.url.path)
         return facts.unmet() if facts.loop.reached(self.first_try_at + ERROR_SILENCE) else Outcome.UNMET
+
+    def objection(self) -> Outcome | None:
+        return Outcome.BAD_ANSWER if self.answer and self.answer.is_bad else None
 
 
 class Exits(Condition):
-    name = "until_exit"
-
     def check(self) -> Outcome:
         return Outcome.UNMET if self.daemon.code is None else Outcome.MET
 
@@ -3148,7 +3228,7 @@ class Settles(Condition):
     """Whatever an edit has set off is over."""
 
     def check(self) -> Outcome:
-        self.findings = {"has_news": self.facts.has_news(), "is_busy": not self.facts.is_settled()}
+        self.found.has_news, self.found.is_busy = self.facts.has_news(), not self.facts.is_settled()
         return Outcome.HOLDING if self.facts.is_worth_waiting_for() else Outcome.MET
 
 
@@ -3157,24 +3237,32 @@ class Reacts(Settles):
 
     def check(self) -> Outcome:
         outcome = super().check()
-        return outcome if self.findings["has_news"] else Outcome.UNMET
+        return outcome if self.found.has_news else Outcome.UNMET
 
 
 class Pauses(Condition):
     """There is new output, and it has paused. An answer to input is never routine."""
 
-    chunks = -1  # how much output there had been at the last look
     first_output_at = NEVER
 
     def check(self) -> Outcome:
-        log, (after, prompt, _) = self.output.log, self.facts.baseline
-        if self.first_output_at == NEVER and self.chunks != self.output.chunks:  # any daemon's output wakes us
-            self.chunks = self.output.chunks
-            if any(line != prompt for line in log.lines(max(after, log.total - ROWS))):
-                self.first_output_at = time.monotonic()
-        if self.first_output_at == NEVER:
+        if self.first_output_at == NEVER and not self.facts.has_output():
             return Outcome.UNMET
-        return self.facts.read_on(self.first_output_at, QUIET, READ_ON_TIMEOUT)
+        self.first_output_at = min(self.first_output_at, time.monotonic())
+        return self.facts.read_on(self.first_output_at, TYPING_GAP, READ_ON_TIMEOUT)
+
+
+CONDITION_KINDS = {"wait_for": Matches, "port": PortOpen, "url": Answers, "until_exit": Exits}
+
+
+def conditions_in(asked: Json) -> list[type[Condition]]:
+    return [kind for name, kind in CONDITION_KINDS.items() if asked.get(name)]
+
+
+def conditions_for(call: Call, asked: Json) -> list[type[Condition]]:
+    kinds = conditions_in(asked) or [{Call.WAIT: Reacts, Call.INPUT: Pauses}.get(call, Listens)]
+    may_load = "port" in asked or call in (Call.START, Call.LAUNCH)
+    return [*kinds, Loads] if may_load and "url" not in asked else kinds  # an answer says more
 
 
 class Wait:
@@ -3185,44 +3273,64 @@ class Wait:
         self.conditions = [kind(facts) for kind in kinds]
         self.states = [Outcome.UNMET for _ in self.conditions]
 
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        pairs = zip(self.conditions, self.states)
+        return tuple(each.name for each, state in pairs if each.name and state not in (Outcome.HOLDING, Outcome.MET))
+
     def judge(self, is_late: bool) -> Outcome | None:
         try:
             if Outcome.RUNAWAY not in self.states:
                 self.states = [condition.check() for condition in self.conditions]
+            outcome = self.outcome(is_late)
+            if outcome and not outcome.is_failure:
+                return next(filter(None, (condition.objection() for condition in self.conditions)), outcome)
+            return outcome
         except Runaway:
             self.states = [Outcome.RUNAWAY for _ in self.conditions]
-        if not self.facts.daemon.running and Outcome.RUNAWAY not in self.states:
-            return Outcome.ENDED
-        for state in self.states:
-            if state not in (Outcome.UNMET, Outcome.HOLDING, Outcome.MET):
-                return state
-        if Outcome.UNMET in self.states:
-            return Outcome.TIMED_OUT if is_late or self.facts.is_at_question() else None
-        return Outcome.MET if is_late or Outcome.HOLDING not in self.states else None
+            return Outcome.RUNAWAY
+
+    def outcome(self, is_late: bool) -> Outcome | None:
+        facts, daemon, worst = self.facts, self.facts.daemon, max(self.states, default=Outcome.MET)
+        if not daemon.running and worst is not Outcome.RUNAWAY:
+            has_failed = self.unmet or daemon.failed
+            return Outcome.STOPPED if daemon.stop_asked else Outcome.ENDED if has_failed else Outcome.FINISHED
+        if worst.is_failure:
+            return worst
+        facts.found.is_at_question = Outcome.UNMET in self.states and facts.is_at_question()
+        if min(self.states, default=Outcome.MET) < Outcome.MET and not (is_late or facts.found.is_at_question):
+            return None
+        if self.unmet:
+            return Outcome.QUESTION if facts.found.is_at_question else Outcome.TIMED_OUT
+        if facts.asked.get("until_exit"):
+            return Outcome.STILL_RUNNING if daemon.code is None else Outcome.LEFT_BEHIND
+        return Outcome.UNCHANGED if Outcome.UNMET in self.states else Outcome.MET
 
     def result(self, outcome: Outcome) -> Result:
-        facts, pairs = self.facts, zip(self.conditions, self.states)
-        unmet = tuple(condition.name for condition, state in pairs if state not in (Outcome.HOLDING, Outcome.MET))
-        findings = {key: value for condition in self.conditions for key, value in condition.findings.items()}
-        how = (outcome, unmet, time.monotonic() - facts.watch.began, facts.watch.survey, facts.is_at_question())
-        return Result(facts.daemon, facts.baseline, facts.asked, *how, **findings)
+        facts, seconds = self.facts, time.monotonic() - self.facts.watch.began
+        facts.found.errors = facts.baseline.new_errors(facts.output)
+        if facts.asked.keys() & {"port", "url"} and facts.daemon.running:
+            facts.found.standing = facts.output.current_errors(facts.daemon.after)
+        how = (outcome, self.unmet, seconds, facts.watch.survey, facts.found)
+        return Result(facts.daemon, facts.baseline, facts.asked, *how)
 
 
-def run_waits(watch: Watch, waits: list[Wait], deadline: float) -> Steps[list[Result]]:
+def run_waits(watch: Watch, waits: list[Wait]) -> Steps[list[Result]]:
     """Wait until all are decided at once, and still are after a fresh look: a reloader may have closed its port."""
     conditions, decided_at = [condition for wait in waits for condition in wait.conditions], NEVER
     with ExitStack() as stack:
         for condition in conditions:
-            stack.enter_context(condition.lasting())
+            stack.callback(condition.close)
         while True:
             watch.take_in()
-            is_late = watch.loop.expired(deadline)
+            is_late = watch.loop.expired(watch.deadline)
             outcomes = [outcome for wait in waits if (outcome := wait.judge(is_late))]
             decided_at = min(decided_at, time.monotonic()) if len(outcomes) == len(waits) else NEVER
             if watch.survey.taken_at >= decided_at and watch.survey.look is Look.PORTS:  # a reply names the ports
-                return list(map(Wait.result, waits, outcomes))
+                break
             watch.look(conditions, at_once=decided_at < NEVER)
             yield
+    return list(map(Wait.result, waits, outcomes))
 
 
 # ======================================================================================
@@ -3238,18 +3346,7 @@ class Told(NamedTuple):
     filtered: bool = False  # lines between the rows were passed over, so the mark stays
     ending: bool = False
     announced: int = 0  # errors up to this line have had their notice
-    file_problem: bool = False
-    introduction: bool = False  # that it was running before this client came
-
-
-class Place(NamedTuple):
-    """How far a client has got with one log."""
-
-    mark: int = 0  # the highest finished line that a reply has shown
-    prompt: Line = (0, "")  # the unfinished line, as a reply last showed it
-    causes: frozenset[int] = frozenset()  # of the errors shown; a cause's line stays the same as its trace grows
-    announced: int = 0
-    file_problem: bool = False
+    topics: Sequence[object] = ()  # of notices that are given once
 
 
 class Reader:
@@ -3257,18 +3354,18 @@ class Reader:
 
     def __init__(self, registry: Registry) -> None:
         self.token = object()  # marks the stops that this client asked for
-        self.places: WeakKeyDictionary[Output, Place] = WeakKeyDictionary()
+        self.places: WeakKeyDictionary[Output, Baseline] = WeakKeyDictionary()
         # Of what ended before it came, only a crash that is still on the list is news.
         crashed = [daemon for daemon in registry.daemons.values() if daemon.listed and daemon.failed]
-        self.endings = WeakSet(daemon for daemon in registry.ended() if daemon not in crashed)
-        self.unintroduced = [daemon for daemon in registry.daemons.values() if daemon.running]
+        self.topics: WeakSet[object] = WeakSet(daemon for daemon in registry.ended() if daemon not in crashed)
+        self.earlier = WeakSet(daemon for daemon in registry.daemons.values() if daemon.running)
 
-    def place(self, daemon: Daemon) -> Place:
-        return self.places.get(daemon.output, Place())
+    def place(self, daemon: Daemon) -> Baseline:
+        return self.places.get(daemon.output, Baseline())
 
     def baseline(self, daemon: Daemon, after: int | None = None) -> Baseline:
         place = self.place(daemon)
-        return Baseline(max(daemon.after, place.mark) if after is None else after, place.prompt, place.causes)
+        return place._replace(after=max(daemon.after, place.after) if after is None else after)
 
     def since_unshown_error(self, daemon: Daemon) -> Baseline:
         """A short read can move the mark past an error without showing it."""
@@ -3277,24 +3374,15 @@ class Reader:
 
     def note(self, parts: Iterable[Told]) -> None:
         for told in parts:
-            output, (mark, prompt, causes, announced, file_problem) = told.daemon.output, self.place(told.daemon)
+            output, (mark, prompt, causes, announced) = told.daemon.output, self.place(told.daemon)
             seen = [row for row in told.rows if row.repeats or row.text == FOLDED]
-            if seen:
-                causes = frozenset(
-                    error.cause
-                    for error in output.errors.after(0)
-                    if error.cause in causes
-                    or any(row.repeats and row.first <= error.cause <= row.last for row in seen)
-                )
+            shown = causes.union(*({row.first, row.last} for row in seen if row.repeats))
+            causes = shown & {error.cause for error in output.errors.after(0)} if seen else causes
             if seen and not told.filtered:
                 mark = max(mark, min(seen[-1].last, output.log.total))
                 prompt = (seen[-1].last, seen[-1].text) if seen[-1].last > output.log.total else prompt
-            announced, file_problem = max(announced, told.announced), file_problem or told.file_problem
-            self.places[output] = Place(mark, prompt, causes, announced, file_problem)
-            if told.introduction:
-                self.unintroduced.remove(told.daemon)
-            if told.ending:
-                self.endings.add(told.daemon)
+            self.places[output] = Baseline(mark, prompt, causes, max(announced, told.announced))
+            self.topics.update([*told.topics, *([told.daemon] if told.ending else [])])
 
 
 # ======================================================================================
@@ -3502,6 +3590,7 @@ SUSPENDED = "suspended by a signal, so it answers nothing"
 NO_REACTION = "No daemon reacted; nothing was checked."
 NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
 RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
+GOALS = {"wait_for": "wait_for to match", "port": "port {}", "url": "an answer"}
 HTTP_PROBLEMS = {
     "no connection": "no connection",
     "hung up": "it closed the connection with no answer, so it has crashed or does not speak HTTP",
@@ -3524,10 +3613,6 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), str(number))
-
-
 def ending(daemon: Daemon) -> str:
     if daemon.keeper_lost:
         return "its keeper process was killed, so its process group was ended with signal SIGKILL"
@@ -3535,7 +3620,8 @@ def ending(daemon: Daemon) -> str:
         return f"the system refuses our signals, so pid {daemon.survivor} is still running and no longer followed"
     if daemon.code is None:
         return "not gone yet"
-    return f"exit code {daemon.code}" if daemon.code >= 0 else f"signal {signal_name(-daemon.code)}"
+    name = next((known.name for known in signal.Signals if known == -daemon.code), -daemon.code)
+    return f"exit code {daemon.code}" if daemon.code >= 0 else f"signal {name}"
 
 
 def state_of(daemon: Daemon) -> str:
@@ -3562,8 +3648,8 @@ def whereabouts(daemon: Daemon, survey: Survey) -> tuple[str, str]:
 
 
 def standing_error(daemon: Daemon) -> str:
-    errors = daemon.output.errors.current(daemon.after) if daemon.running else []
-    return f"an error since its last reload or start (line {errors[-1].headline[0]})" if errors else ""
+    errors = daemon.output.current_errors(daemon.after) if daemon.running else []
+    return f"an error since its last reload or start (line {errors[-1].headline.number})" if errors else ""
 
 
 def local_program(spec: Spec, names: Iterable[str]) -> str:
@@ -3607,11 +3693,11 @@ def list_entry(daemon: Daemon, survey: Survey, reader: Reader) -> str:
         details = ["running", pid, f"up {seconds}s" if seconds < 120 else f"up {seconds // 60}m"]
         details += [word for word, holds in (("being stopped", daemon.stop_asked), ("flooding", floods)) if holds]
     counts = {
-        "line": output.log.total - reader.place(daemon).mark,
-        "error": 0 if floods else len(reader.baseline(daemon, daemon.after).new_errors(output)),
+        "line": output.log.total - reader.place(daemon).after,
+        "error": len(reader.baseline(daemon, daemon.after).new_errors(output)),
     }
     details += [plural(count, f"unshown {noun}") for noun, count in counts.items() if count]
-    details.append("" if floods else standing_error(daemon))
+    details.append(standing_error(daemon))
     command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
 
@@ -3671,26 +3757,26 @@ def dropped_remark(log: Log, after: int) -> list[Row]:
 
 
 def unsearched_remark(daemon: Daemon, after: int) -> str:
-    book = daemon.output.errors
-    book.update()
-    remark = f"[{plural(book.unsearched, 'line')} came too fast and went unsearched]"
-    return remark if book.last_unsearched > after else ""
+    output = daemon.output
+    output.catch_up()
+    remark = f"[{plural(output.unsearched, 'line')} came too fast and went unsearched]"
+    return remark if output.last_unsearched > after else ""
 
 
 def excerpt(daemon: Daemon, after: int, room: int, most: int, result: Result | None = None) -> Told:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
-    match, shown = (result.match, result.baseline.causes) if result else (None, frozenset())
+    match, shown = (result.found.match, result.baseline.causes) if result else (None, frozenset())
     log, book, matched = daemon.output.log, daemon.output.errors, match[0] if match else 0
     errors = [error for error in book.sure_after(after) if error.first <= daemon.last]
     error_rows = {row.first: row for error in errors for row in error.rows if row.last > after}
     start = log.within_reach(max(after, log.dropped), daemon.last)
     rescued = sorted(row for row in error_rows.values() if row.first <= start)
     lines = log.lines(max(start, rescued[-1].last if rescued else 0), daemon.last)
-    rows = rescued + fold_frames(fold_repeats(lines), book.prefixes, matched)
+    rows = rescued + fold_frames(fold_repeats(lines), daemon.output.entries, matched)
     if match and not any(row.repeats and row.first <= matched <= row.last for row in rows):  # dropped, or overwritten
         rows = sorted([*rows, Row(matched, *match)])
     ranks = dict.fromkeys(error_rows, 2)
-    ranks.update((number, 1) for e in errors if e.cause not in shown for number in (e.cause, e.headline[0]))
+    ranks.update((number, 1) for e in errors if e.cause not in shown for number in (e.cause, e.headline.number))
     ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
     ranks.update((row.first, -1) for row in rows if row.first <= matched <= row.last)
     remark = dropped_remark(log, after)
@@ -3760,13 +3846,13 @@ def chosen_errors(book: ErrorBook, query: Query) -> list[Error]:
     return list(dict.fromkeys(texts[index][0] for index in matching(query.grep, [text for _, text in texts])))
 
 
-def error_heading(error: Error, daemon: Daemon, place: Place) -> str:
+def error_heading(error: Error, daemon: Daemon, place: Baseline) -> str:
     age = "already shown" if error.cause in place.causes else "new"
-    if daemon.output.errors.reloads_after(error.last, error.source):
+    if not daemon.output.talk.is_current(error):
         age += ", from before the last reload"
     age = "from before the last restart" if error.last <= daemon.after else age
     times = f", {error.count} times, the latest" if error.count > 1 else ""
-    return f"{'Error' if error.is_sure else 'Possible error'} ({age}){times} at line {error.headline[0]}:"
+    return f"{'Error' if error.is_sure else 'Possible error'} ({age}){times} at line {error.headline.number}:"
 
 
 def in_context(error: Error, log: Log, context: int) -> list[Row]:
@@ -3780,7 +3866,7 @@ def in_context(error: Error, log: Log, context: int) -> list[Row]:
 
 
 def page_of_errors(
-    errors: list[Error], daemon: Daemon, query: Query, place: Place, room: int
+    errors: list[Error], daemon: Daemon, query: Query, place: Baseline, room: int
 ) -> dict[Error, list[Row]]:
     """The rows to show of each error that fits: the newest sure ones, or with `since` the oldest."""
     wanted = sorted(errors, key=lambda error: (not error.is_sure, -error.first)) if query.since is None else errors
@@ -3794,7 +3880,7 @@ def page_of_errors(
     return page
 
 
-def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Place) -> Reply:
+def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Baseline) -> Reply:
     log, errors, since = daemon.output.log, chosen_errors(daemon.output.errors, query), query.since or 0
     end = Reply(unsearched_remark(daemon, since))
     if daemon.failed and not query.grep and (not since or since < daemon.last):  # an error, even if of no shape
@@ -3815,14 +3901,14 @@ def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Place) -> Rep
     if rest:
         reply.say(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
     if is_full:
-        headlines = {text: Row(n, n, shorten(text, 300)) for n, text in reversed([error.headline for error in rest])}
+        headlines = {text: Row(n, n, shorten(text, 300)) for n, text, *_ in reversed([e.headline for e in rest])}
         reply.say(*map(str, fit(sorted(headlines.values()), HEADLINES_BYTES, lambda row: row.first)))
     resume = max(error.last for error in shown) if rest and query.since is not None else log.total
     return reply.extend(end).say(footer(daemon, resume))
 
 
 def untold_endings(registry: Registry, reader: Reader) -> list[Daemon]:
-    untold = [daemon for daemon in registry.ended() if daemon not in reader.endings]
+    untold = [daemon for daemon in registry.ended() if daemon not in reader.topics]
     others = [daemon for daemon in untold if daemon.stopped_by is not reader.token]
     return [daemon for daemon in others if not daemon.stop_asked or daemon.state is State.GONE]
 
@@ -3841,24 +3927,24 @@ def ending_notice(daemon: Daemon, is_replaced: bool, mark: int, room: int) -> Re
 def notices(registry: Registry, reader: Reader, room: int) -> Reply:
     """The news that no reply has told. What does not fit waits for the next reply."""
     news, endings = Reply(limit=room), untold_endings(registry, reader)
-    names = ", ".join(sorted(daemon.name for daemon in reader.unintroduced if daemon.running))
-    if names and news.room >= ONE_NOTICE_BYTES:
-        news.say(f"Notice: these shared daemons were already running: {shorten(names, 600)}")
-        news.told += [Told(daemon, introduction=True) for daemon in reader.unintroduced]
+    earlier = [daemon for daemon in reader.earlier if daemon.running]
+    if earlier and reader not in reader.topics and news.room >= ONE_NOTICE_BYTES:
+        names = shorten(", ".join(sorted(daemon.name for daemon in earlier)), 600)
+        news.say(f"Notice: these shared daemons were already running: {names}").show(Told(earlier[0], topics=[reader]))
     for index, daemon in enumerate(endings):
         share = min(max(news.room // min(len(endings) - index, 4), ONE_NOTICE_BYTES), MAX_NOTICE_BYTES)
         if share <= news.room:
             is_replaced = registry.daemons.get(daemon.name, daemon) is not daemon
-            news.extend(ending_notice(daemon, is_replaced, reader.place(daemon).mark, share))
+            news.extend(ending_notice(daemon, is_replaced, reader.place(daemon).after, share))
     for name, daemon in registry.daemons.items():
-        output, file, place = daemon.output, daemon.output.file, reader.place(daemon)
-        if file and file.problem and not place.file_problem and news.room >= ONE_NOTICE_BYTES:
+        output, file, place = daemon.output, daemon.file, reader.place(daemon)
+        if file.problem and file not in reader.topics and news.room >= ONE_NOTICE_BYTES:
             news.say(f"Notice: cannot write the log file of daemon {name} ({file.problem}); it runs on.")
-            news.show(Told(daemon, file_problem=True))
-        if daemon.running and not output.floods and news.room >= ONE_NOTICE_BYTES:
+            news.show(Told(daemon, topics=[file]))
+        if daemon.running and news.room >= ONE_NOTICE_BYTES:
             errors = reader.baseline(daemon, max(daemon.after, place.announced)).new_errors(output)
             if errors:
-                count, (number, cause) = plural(len(errors), "new error"), errors[-1].headline
+                count, (number, cause, *_) = plural(len(errors), "new error"), errors[-1].headline
                 latest = f"the latest at line {number}: {one_line(cause.strip())}"
                 news.say(f"Notice: daemon {name} has logged {count}, {latest}")
                 news.show(Told(daemon, announced=errors[-1].last))
@@ -3883,81 +3969,51 @@ def ending_problem(daemon: Daemon, waiting: str) -> str:
     return f"{problem} {local_program(daemon.spec, missing)}{path_used(daemon.spec)}"
 
 
-def problem(result: Result, goals: str, is_closing: bool) -> str:
-    """Why a wait has failed, if it has. `goals` are those that it has not met."""
-    daemon, asked, waiting = result.daemon, result.asked, goals and f" while waiting for {goals}"
-    if daemon.stop_asked:
+def problem(result: Result, is_closing: bool) -> str:
+    goals = " and ".join(GOALS[name].format(result.asked[name]) for name in result.unmet)
+    waiting = goals and f" while waiting for {goals}"
+    when = "the server is closing" if is_closing else f"{result.seconds:.1f} s"
+    if result.outcome is Outcome.STOPPED:
         return f"it was stopped by another call{waiting}."
-    if not daemon.running and (waiting or daemon.failed):
-        return ending_problem(daemon, waiting)
-    is_overtaken = result.match_is_old and not result.match_is_superseded
-    why = "the server is closing" if is_closing else f"{result.seconds:.1f} s"
+    if result.outcome is Outcome.ENDED:
+        return ending_problem(result.daemon, waiting)
     problems = {
-        Outcome.ERRORS: f"it logged an error{' after the match' if is_overtaken else waiting}",
-        Outcome.PORT_TAKEN: f"port {result.url_port or asked.get('port')} is not this daemon's",
+        Outcome.TIMED_OUT: f"timed out ({when}){waiting}",
+        Outcome.QUESTION: f"it stopped at a question{waiting}",
+        Outcome.ERRORS: f"it logged an error{waiting}",
+        Outcome.OVERTAKEN: "it logged an error after the match",
         Outcome.SUPERSEDED: "it has settled with no new match",
-        Outcome.TIMED_OUT: waiting and f"timed out ({why}){waiting}",
+        Outcome.MATCHED_ERROR: "the line that wait_for matched is an error",
+        Outcome.CRASHED: "it opened its port, but its last output is an error",
+        Outcome.PORT_TAKEN: f"port {result.found.url_port or result.asked.get('port')} is not this daemon's",
+        Outcome.BAD_ANSWER: "the request failed",
     }
-    is_answered = result.outcome is Outcome.BAD_ANSWER or "url" not in result.unmet
-    is_bad = is_answered and result.answer and result.answer.is_bad
-    found = "the request failed" if is_bad else problems.get(result.outcome)
-    return f"{found}. {state_now(result)}" if found else ""
+    now = f"is still running: {status(result)}" if result.daemon.running else f"{state_of(result.daemon)}."
+    return f"{problems[result.outcome]}. It {now}"
 
 
-def state_now(result: Result) -> str:
-    return f"It is still running: {status(result)}" if result.daemon.running else f"It {state_of(result.daemon)}."
-
-
-def start_problem(result: Result) -> str:
-    """Why a start whose conditions hold is no success: our own advice is `ready|error`, and an open port is no app."""
-    daemon, (number, text) = result.daemon, result.match or (0, "")
-    book, log = daemon.output.errors, daemon.output.log
-    errors = book.sure_after(daemon.after)
-    grade = shape_of(book.prefixes.split(text)[1]).grade
-    for error in (error for error in errors if error.first <= number <= error.last):
-        # A banner that is indented behind an error is taken for a part of it, but is no match for it.
-        if grade not in ("fine", "result") or result.asked["wait_for"].search(error.headline[1]):
-            return f"the line that wait_for matched is an error. {state_now(result)}"
-    if number > log.total and grade == "sure":
-        return f"the unfinished line that wait_for matched is an error. {state_now(result)}"
-    if errors and result.survey.of(daemon) and not result.answer and result.outcome is Outcome.MET:
-        last = max(error.last for error in errors)
-        if last > log.total - ROWS and not any(text for _, text in log.lines(last)):
-            return f"it opened its port, but its last output is an error. {state_now(result)}"
-    return ""
-
-
-def verdict(result: Result, success: str) -> str:
+def good_news(result: Result, success: str) -> str:
     """The first line of a wait that has not failed."""
-    daemon = result.daemon
-    if daemon.running and not result.asked.get("until_exit"):
-        return success
-    if daemon.code is None:
-        return f"Daemon is still running: {status(result)}"
-    if daemon.running:
-        return f"Daemon finished with exit code 0. What it left behind is still running: {status(result)}"
-    doubt = "" if daemon.adopts else " A process that it detached would not be tracked here."
-    return f"Daemon finished with exit code 0.{doubt}"
+    doubt = "" if result.daemon.adopts else " A process that it detached would not be tracked here."
+    finished = "Daemon finished with exit code 0."
+    return {
+        Outcome.STILL_RUNNING: f"Daemon is still running: {status(result)}",
+        Outcome.LEFT_BEHIND: f"{finished} What it left behind is still running: {status(result)}",
+        Outcome.FINISHED: finished + doubt,
+    }.get(result.outcome, success)
 
 
-def match_remark(result: Result) -> str:
-    daemon, pattern = result.daemon, result.asked.get("wait_for")
-    if result.match:
-        if result.match_is_superseded:
-            return f"Line {result.match[0]} matched, but is from before the reload."
-        doubt = ", which was printed before the call and may be an earlier edit's" if result.match_is_old else ""
-        return f"wait_for matched line {result.match[0]}{doubt}."
-    if pattern and result.outcome not in (Outcome.ERRORS, Outcome.RUNAWAY):
-        log, last = daemon.output.log, result.baseline.after
-        earlier = log.lines(log.within_reach(daemon.after, last), last)
-        with suppress(Runaway):
-            for index in matching(pattern, [text for _, text in earlier])[-1:]:
-                return f"Line {earlier[index][0]} matched earlier, but only later lines count."
-    return ""
+def match_remark(found: Findings) -> str:
+    if not found.match:
+        return f"Line {found.earlier_match} matched earlier, but only later lines count." if found.earlier_match else ""
+    if found.match_is_superseded:
+        return f"Line {found.match[0]} matched, but is from before the reload."
+    doubt = ", which was printed before the call and may be an earlier edit's" if found.match_is_old else ""
+    return f"wait_for matched line {found.match[0]}{doubt}."
 
 
 def answer_remark(result: Result) -> str:
-    url, answer = result.asked.get("url"), result.answer
+    url, answer = result.asked.get("url"), result.found.answer
     if not url or not answer:
         return f"GET {one_line(url.path)}: no answer" if url and result.outcome is not Outcome.PORT_TAKEN else ""
     line = f"GET {one_line(url.path)}: {answer.status or HTTP_PROBLEMS[answer.problem]}"
@@ -3968,48 +4024,25 @@ def answer_remark(result: Result) -> str:
 
 
 def errors_remark(result: Result) -> str:
-    daemon, book = result.daemon, result.daemon.output.errors
-    errors = result.baseline.new_errors(daemon.output)
-    if result.outcome is Outcome.ERRORS:
+    errors, standing = result.found.errors, result.found.standing
+    if result.outcome in (Outcome.ERRORS, Outcome.OVERTAKEN):
         return "If that error is harmless, wait again."
-    if errors:
-        remark = f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline[0]}."
-        return "" if daemon.code else remark  # a failed ending has said enough
-    if result.asked.keys() & {"port", "url"} and (standing := standing_error(daemon)):
-        return f"It has {standing}."
-    earlier = book.sure_after(result.baseline.after)
-    if earlier and book.reloads_after(earlier[-1].last, earlier[-1].source):
-        return f"The error at line {earlier[-1].headline[0]} is from before the last reload."
-    return ""
+    if errors and result.outcome is not Outcome.ENDED:  # a failed ending has said enough
+        return f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline.number}."
+    return f"It has an error since its last reload or start (line {standing[-1].headline.number})." if standing else ""
 
 
 def state_remarks(result: Result) -> Iterator[str]:
-    if result.daemon.running and result.is_busy:
+    if result.daemon.running and result.found.is_busy:
         yield "It is still busy, so more may come."
     if result.outcome is Outcome.TIMED_OUT and {"port", "url"} & set(result.unmet) and not result.survey.listeners:
         yield "No process is seen to listen at all. If it does, ports are hidden here (WSL 1, no lsof): use wait_for."
-    if result.daemon.running and result.is_at_question:
+    if result.daemon.running and result.found.is_at_question:
         yield "It may be waiting for input: answer with daemonize_input."
 
 
-def contested_ports(result: Result) -> set[int]:
-    """The port that was asked for, or that the daemon failed over, if someone else may have it."""
-    log, spec, port = result.daemon.output.log, result.daemon.spec, result.asked.get("port") or result.url_port
-    ports = {port} if port and (result.outcome is not Outcome.MET or result.foreign) else set()
-    ports.update({other.port for other in result.survey.not_of(result.daemon)} & set(result.survey.of(result.daemon)))
-    if result.outcome in (Outcome.ENDED, Outcome.ERRORS):
-        lines = log.lines(max(result.baseline.after, log.total - EXCERPT_LINES))
-        clash = " ".join(text for _, text in lines if re.search(r"(?i)EADDRINUSE|\b(?:port|address)\b.*\bin use", text))
-        numbers = re.findall(r"(?i)(?:port\W{1,3}|:|', )([89]\d|\d{3,5})\b", clash)
-        if clash and not numbers:  # it is then one that the daemon was told to listen on, not to connect to
-            words = [word for word in spec.command if not re.search(r"(?<!tcp)(?<!http)://", word)]
-            numbers = re.findall(r"\b([89]\d|\d{3,5})\b", " ".join([*words, spec.environment().get("PORT", "")]))
-        ports.update(map(int, numbers))
-    return ports
-
-
 def holder_remarks(result: Result, ports: set[int], survey: Survey) -> Iterator[str]:
-    doubt = " This daemon does not hold it, so the service may not be ready." if result.foreign else ""
+    doubt = " This daemon does not hold it, so the service may not be ready." if result.found.foreign else ""
     both = " This daemon listens there too, but a request may reach the other."
     own, others = survey.of(result.daemon), survey.not_of(result.daemon)
     for port in sorted(ports & {listener.port for listener in others})[:3]:
@@ -4028,15 +4061,15 @@ def names_of(results: Iterable[Result]) -> str:
 
 
 def has_errors(result: Result) -> bool:
-    return result.daemon.failed or bool(result.baseline.new_errors(result.daemon.output))
+    return result.daemon.failed or bool(result.found.errors)
 
 
 def has_news(result: Result) -> bool:
-    return result.has_news or has_errors(result) or not result.daemon.running
+    return result.found.has_news or has_errors(result) or not result.daemon.running
 
 
 def overall_verdict(results: list[Result]) -> str:
-    busy = [result for result in results if result.is_busy and result.daemon.running]
+    busy = [result for result in results if result.found.is_busy and result.daemon.running]
     if any(map(has_errors, results)):
         return f"Errors in {names_of(filter(has_errors, results))}."
     if busy:
@@ -4050,7 +4083,7 @@ def brief_state(result: Result) -> str:
     error = "" if has_errors(result) else standing_error(daemon)
     file = "" if has_news(result) else daemon.tree.streams(usage.pids).file
     details = {
-        "still busy": result.is_busy and daemon.running,
+        "still busy": result.found.is_busy and daemon.running,
         SUSPENDED: usage.is_suspended,
         f"its output goes to {one_line(file)}": file,
         f"still has {error}": error,
@@ -4070,10 +4103,8 @@ def overall_report(reply: Reply, results: list[Result], jobs: list[Daemon]) -> R
         if room < MIN_SHARE_BYTES + ONE_NOTICE_BYTES:
             reply.say(f"No room for the news of {shorten(names_of(rest), 600)}: wait again.")
             break
-        # An error gets four times the room of other news, and what one daemon leaves goes to the next.
-        weights = [4 if has_errors(other) else 1 for other in rest]
-        share = max((room - ONE_NOTICE_BYTES) * weights[0] // sum(weights), MIN_SHARE_BYTES)
-        part = Reply(f"From {brief_state(result)}:", "" if has_errors(result) else errors_remark(result), limit=share)
+        share = max((room - ONE_NOTICE_BYTES) // len(rest), MIN_SHARE_BYTES)
+        part = Reply(f"From {brief_state(result)}:", limit=share)
         most = EXCERPT_LINES if has_errors(result) else 2 * FEW_LINES
         reply.extend(with_output(part, result.daemon, result.baseline.after, most, result))
     return reply.say(last_line.rstrip())
@@ -4082,12 +4113,6 @@ def overall_report(reply: Reply, results: list[Result], jobs: list[Daemon]) -> R
 # ======================================================================================
 # Tools: a handler for each, and the table of their parameters and descriptions
 # ======================================================================================
-
-
-class Wording(NamedTuple):
-    success: str
-    failure: str
-    is_launch: bool = False
 
 
 class Tools:
@@ -4147,29 +4172,25 @@ class Tools:
             raise Failure(f"cannot {verb} daemon {name}: {why}. {self.policy}")
         return daemon
 
-    def await_one(self, facts: Facts, kinds: list[type[Condition]], deadline: float) -> Steps[Result]:
-        return (yield from run_waits(facts.watch, [Wait(facts, kinds)], deadline))[0]
+    def watch(self, daemon: Daemon, baseline: Baseline, asked: Json, timeout: float, call: Call) -> Steps[Result]:
+        facts = Facts(Watch(self.registry, [daemon], timeout), daemon, baseline, asked, call)
+        return (yield from run_waits(facts.watch, [Wait(facts, conditions_for(call, asked))]))[0]
 
-    def facts(self, daemon: Daemon, baseline: Baseline, asked: Json, is_start: bool = False) -> Facts:
-        return Facts(Watch(self.registry, [daemon]), daemon, baseline, asked, is_start)
-
-    def report(self, result: Result, wording: Wording, after: int, *notes: str) -> Steps[Reply]:
+    def report(self, result: Result, success: str, failure: str, after: int, *notes: str) -> Steps[Reply]:
         """What start, restart, wait and input say: the verdict, remarks, and the output `after` that line."""
-        daemon, ports, survey = result.daemon, contested_ports(result), result.survey
+        daemon, ports, survey = result.daemon, result.contested_ports(), result.survey
         if ports:
             survey = yield from self.registry.survey(self.registry.daemons.values(), Look.STRANGERS)
-        goals = (PARAMETERS[name].goal.format(result.asked[name]) for name in result.unmet if name)
-        why = problem(result, " and ".join(filter(None, goals)), self.loop.closing_at < NEVER)
-        why = why or (start_problem(result) if wording.is_launch else "")
         reply = self.reply(daemon)
-        if why or result.outcome is Outcome.RUNAWAY:
-            reply.fail(RUNAWAY if result.outcome is Outcome.RUNAWAY else f"{wording.failure}: {why}")
+        if result.outcome is Outcome.RUNAWAY:
+            reply.fail(RUNAWAY)
+        elif result.outcome.is_failure:
+            reply.fail(f"{failure}: {problem(result, self.loop.closing_at < NEVER)}")
         else:
-            reply.say(verdict(result, wording.success))
-        reply.say(match_remark(result), answer_remark(result), *holder_remarks(result, ports, survey))
+            reply.say(good_news(result, success))
+        reply.say(match_remark(result.found), answer_remark(result), *holder_remarks(result, ports, survey))
         reply.say(errors_remark(result), *state_remarks(result), *notes)
-        timed_out = result.outcome is Outcome.TIMED_OUT and conditions_in(result.asked)
-        most = EXCERPT_LINES if not timed_out else 2 * FEW_LINES if why else FEW_LINES
+        most = {Outcome.TIMED_OUT: 2 * FEW_LINES, Outcome.STILL_RUNNING: FEW_LINES}.get(result.outcome, EXCERPT_LINES)
         return with_output(reply, daemon, after, most, result)
 
     def old_code_remarks(self, daemons: list[Daemon]) -> Steps[list[str]]:
@@ -4192,7 +4213,7 @@ class Tools:
         def steps() -> Steps[tuple[Daemon, bool]]:
             old = self.registry.daemons.get(name)
             if not old or not old.running:
-                return (yield from self.launch(name, spec, asked, restart=False)), True
+                return (yield from self.launch(name, spec, asked)), True
             self.check(name, spec)
             if not old.spec.is_twin_of(spec) or old.spec.env != spec.env:
                 raise Failure(
@@ -4216,7 +4237,7 @@ class Tools:
                     advice = "Call daemonize_stop, then daemonize_start."
                     raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
-            return (yield from self.launch(name, old.spec, conditions, restart=True))
+            return (yield from self.launch(name, old.spec, conditions, old.output))
 
         settings = {key: asked.pop(key) for key in SETTINGS if key in asked}
         daemon = yield from self.registry.in_turn(name, steps())
@@ -4231,28 +4252,31 @@ class Tools:
         if sum(daemon.running for daemon in self.registry.daemons.values() if daemon.name != name) >= MAX_RUNNING:
             raise Failure(f"{failure}: {MAX_RUNNING} daemons are running, which is the limit; stop one first")
 
-    def launch(self, name: str, spec: Spec, asked: Json, restart: bool) -> Steps[Daemon]:
-        order = Order(name, spec, asked, partial(self.check, name, spec), restart, self.reader.token)
+    def launch(self, name: str, spec: Spec, asked: Json, output: Output | None = None) -> Steps[Daemon]:
+        check, output = partial(self.check, name, spec), output or Output(self.registry.max_lines)
         try:
-            return (yield from self.registry.launch(order))
+            check()
+            daemon = Daemon(name, spec, asked, output, self.registry)
+            return (yield from self.registry.launch(daemon, check, self.reader.token))
         except REFUSALS as error:
             raise Failure(f"failed to start daemon {name}: {spawn_problem(error, spec)}") from None
 
     def await_start(self, daemon: Daemon, asked: Json, is_new: bool, *notes: str) -> Steps[Reply]:
-        kinds, after, file = conditions_in(asked), self.reader.baseline(daemon).after, daemon.output.file
-        deadline = time.monotonic() + asked.get("timeout", DEFAULT_TIMEOUT if kinds or is_new else 0)
-        facts = self.facts(daemon, self.reader.baseline(daemon, daemon.after), asked, is_start=True)
-        loads: list[type[Condition]] = [] if "url" in asked else [Loads]  # an answer says more
-        result = yield from self.await_one(facts, [*(kinds or [Listens]), *loads], deadline)
+        after, file, baseline = (
+            self.reader.baseline(daemon).after,
+            daemon.file,
+            self.reader.baseline(daemon, daemon.after),
+        )
+        timeout = asked.get("timeout", DEFAULT_TIMEOUT if conditions_in(asked) or is_new else 0)
+        result = yield from self.watch(daemon, baseline, asked, timeout, Call.LAUNCH if is_new else Call.START)
         success, failure = "Daemon started successfully", f"failed to start daemon {daemon.name}"
         if not is_new:
             success, failure = "Daemon already running", f"daemon {daemon.name} is already running"
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
         twin = next((other.name for other in others if other.spec.is_twin_of(daemon.spec)), "")
         notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
-        notes += (f"Log file: {one_line(file.path, 1000)}" if file and file.path else "",)
-        wording = Wording(f"{success}: {status(result)}", failure, is_launch=is_new)
-        return (yield from self.report(result, wording, after, *notes))
+        notes += (f"Log file: {one_line(file.path, 1000)}" if file.path else "",)
+        return (yield from self.report(result, f"{success}: {status(result)}", failure, after, *notes))
 
     def wait(self, name: str | None = None, since: int | None = None, **asked: Any) -> Steps[Reply]:
         timeout, kinds = asked.get("timeout", DEFAULT_TIMEOUT), conditions_in(asked)
@@ -4266,25 +4290,23 @@ class Tools:
         if since is not None:  # one past the end is from an earlier start of this name, and must hide nothing new
             log = daemon.output.log
             since = min(since, log.total + len(log.lines(log.total)))
-        facts = self.facts(daemon, self.reader.baseline(daemon, since), asked)
-        loads: list[type[Condition]] = [Loads] if "port" in asked and "url" not in asked else []
-        result = yield from self.await_one(facts, [*(kinds or [Reacts]), *loads], deadline)
+        baseline = self.reader.baseline(daemon, since)
+        result = yield from self.watch(daemon, baseline, asked, deadline - time.monotonic(), Call.WAIT)
         success = f"Port {asked['port']} is open: {status(result)}" if "port" in asked else ""
         if not kinds:
-            success = "New output; quiet need not mean finished." if result.has_news else "No new output."
-        may_be_old = result.outcome is Outcome.MET if "url" in asked else not facts.has_news() and result.unmet
-        notes = (yield from self.old_code_remarks([daemon])) if may_be_old else []
-        wording = Wording(success, f"wait for daemon {name} failed")
-        return (yield from self.report(result, wording, facts.baseline.after, *notes))
+            success = "New output; quiet need not mean finished." if result.found.has_news else "No new output."
+        may_be_old = (result.outcome is Outcome.MET) if "url" in asked else result.outcome > Outcome.MET
+        notes = (yield from self.old_code_remarks([daemon])) if may_be_old and not result.found.errors else []
+        return (yield from self.report(result, success, f"wait for daemon {name} failed", baseline.after, *notes))
 
     def wait_for_all(self, deadline: float) -> Steps[Reply]:
         untold = untold_endings(self.registry, self.reader)
         known = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.running or daemon in untold]
         jobs = [daemon for daemon in known if daemon.running and daemon.asked.get("until_exit") and daemon.code is None]
-        watch = Watch(self.registry, [daemon for daemon in known if daemon not in jobs])
+        watch = Watch(self.registry, [daemon for daemon in known if daemon not in jobs], deadline - time.monotonic())
         facts = [Facts(watch, daemon, self.reader.since_unshown_error(daemon), {}) for daemon in known]
         waits = [Wait(each, [] if each.daemon in jobs else [Settles]) for each in facts]  # a job may end meanwhile
-        results = yield from run_waits(watch, waits, deadline)
+        results = yield from run_waits(watch, waits)
         results = [result for result in results if result.daemon not in jobs or not result.daemon.running]
         notes: list[str] = []
         if overall_verdict(results) == NO_REACTION:
@@ -4309,11 +4331,11 @@ class Tools:
         if why:
             reply = self.reply(daemon).fail(f"cannot send input to daemon {name}: {why}.")
             return with_output(reply, daemon, before.after, FEW_LINES)
-        result = yield from self.await_one(self.facts(daemon, baseline, {}), [Pauses], time.monotonic() + INPUT_TIMEOUT)
+        result = yield from self.watch(daemon, baseline, {}, INPUT_TIMEOUT, Call.INPUT)
         success = "Input sent." if result.outcome is Outcome.MET else "Input sent; no output has followed yet."
         is_keys = re.search(r"[\x03\x04\x1a\x1b\x1c]", text) or result.outcome is not Outcome.MET
-        wording, note = Wording(success, f"input was sent to daemon {name}"), NOT_A_TERMINAL if is_keys else ""
-        return (yield from self.report(result, wording, before.after, "" if daemon.spec.pty else note))
+        note = NOT_A_TERMINAL if is_keys and not daemon.spec.pty else ""
+        return (yield from self.report(result, success, f"input was sent to daemon {name}", before.after, note))
 
     def stop(self, name: str) -> Steps[Reply]:
         def steps() -> Steps[tuple[Daemon, bool, int]]:
@@ -4332,11 +4354,8 @@ class Tools:
         elif not daemon.stop_asked:
             head, after = f"{head} ({ending(daemon)})", self.reader.baseline(daemon).after
         reply = self.reply(daemon).say(head).show(Told(daemon, ending=True))
-        return (
-            with_output(reply, daemon, after, FEW_LINES)
-            if daemon.output.log.lines(max(after, daemon.last - ROWS))
-            else reply
-        )
+        has_spoken = daemon.output.log.lines(max(after, daemon.last - ROWS))
+        return with_output(reply, daemon, after, FEW_LINES) if has_spoken else reply
 
     def overview(self) -> Steps[Reply]:
         daemons = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.listed]
@@ -4361,8 +4380,6 @@ class Parameter(NamedTuple):
     kind: str
     parse: Callable[[object], object]
     description: str = ""
-    condition: type[Condition] | None = None
-    goal: str = ""  # what a failed wait was waiting for
 
 
 PARAMETERS = {
@@ -4371,21 +4388,11 @@ PARAMETERS = {
     "workdir": Parameter("string", as_workdir, "Absolute path"),
     "env": Parameter("array", as_env, "KEY=value items"),
     "pty": Parameter("boolean", as_boolean, "Use a terminal, if it buffers output or needs one; default false"),
-    "wait_for": Parameter(
-        "string",
-        as_pattern,
-        "Until a line matches this regex (any case). Match failure too: ready|error",
-        Matches,
-        "wait_for to match",
-    ),
-    "port": Parameter(
-        "integer", lambda value: as_number(value, 65535) or None, "Until it listens here", PortOpen, "port {}"
-    ),
-    "url": Parameter("string", as_url, "Until it answers a GET of this path; gives the status", Answers, "an answer"),
-    "until_exit": Parameter("boolean", as_boolean, "Until it exits", Exits),
-    "timeout": Parameter(
-        "number", partial(as_number, most=MAX_TIMEOUT, whole=False), "Seconds, default 30; keep to 50"
-    ),
+    "wait_for": Parameter("string", as_pattern, "Until this regex matches (any case). Cover failure too: ready|error"),
+    "port": Parameter("integer", lambda value: as_number(value, 65535) or None, "Until it listens here"),
+    "url": Parameter("string", as_url, "Until it answers a GET of this path; gives the status"),
+    "until_exit": Parameter("boolean", as_boolean, "Until it exits"),
+    "timeout": Parameter("number", lambda text: as_number(text, MAX_TIMEOUT, False), "Seconds, default 30; keep to 50"),
     "since": Parameter("integer", as_number, "Only lines after this number"),
     "tail": Parameter("integer", as_tail, "Most lines (or errors) to show, e.g. 100"),
     "grep": Parameter("string", as_pattern, "Only lines that match this regex (any case)"),
@@ -4396,11 +4403,7 @@ PARAMETERS = {
     "eof": Parameter("boolean", as_boolean, "Then end the input (Ctrl-D)"),
 }
 SETTINGS = ("command", "workdir", "env", "pty")
-CONDITIONS = (*(name for name, parameter in PARAMETERS.items() if parameter.condition), "timeout")
-
-
-def conditions_in(asked: Json) -> list[type[Condition]]:
-    return [parameter.condition for name, parameter in PARAMETERS.items() if parameter.condition and asked.get(name)]
+CONDITIONS = (*CONDITION_KINDS, "timeout")
 
 
 class Tool(NamedTuple):
@@ -4434,7 +4437,7 @@ class Tool(NamedTuple):
     def describe(self, name: str, policy: Policy) -> dict[str, object]:
         properties: dict[str, dict[str, object]] = {}
         for argument in self.required + self.optional:
-            kind, _, description, *_ = PARAMETERS[argument]
+            kind, _, description = PARAMETERS[argument]
             properties[argument] = {"type": kind, **({"description": description} if description else {})}
             if kind == "array":
                 properties[argument]["items"] = {"type": "string"}
@@ -4592,17 +4595,12 @@ class Session:
         except RpcError as error:
             return self.send(error.response())
         is_batch = isinstance(message, list)
-        tasks = [self.accept(item) for item in (message if is_batch else [message])]
-        self.loop.add(self.respond(tasks, is_batch))
-
-    def accept(self, message: object) -> Task:
-        task = self.loop.add(self.handle(message))
-        self.pending[task] = message.get("id") if isinstance(message, dict) else None
-        return task
+        tasks = {self.loop.add(self.handle(item)): item for item in (message if is_batch else [message])}
+        self.pending.update({task: item.get("id") if isinstance(item, dict) else None for task, item in tasks.items()})
+        self.loop.add(self.respond(list(tasks), is_batch))
 
     def respond(self, tasks: list[Task], is_batch: bool) -> Steps[None]:
-        while not all(task.done for task in tasks):
-            yield
+        yield from chain.from_iterable(map(Task.finish, tasks))
         responses = [task.result for task in tasks if task.result]
         for task in tasks:
             del self.pending[task]
@@ -5142,11 +5140,11 @@ class Check:
         return reply
 
     def fetch(self) -> int:
-        return http_get(Listener(self.port, "127.0.0.1", 0), Url("/"), partial(is_within, time.monotonic())).status
+        return http_get(Listener(self.port, "127.0.0.1", 0), Url("/"), STOP_TIMEOUT).status
 
     def web_server_ends(self) -> bool:
-        began = time.monotonic()
-        while self.fetch() and is_within(began):
+        deadline = time.monotonic() + STOP_TIMEOUT
+        while self.fetch() and time.monotonic() < deadline:
             time.sleep(STOP_POLL)
         return not self.fetch()
 
@@ -5184,10 +5182,6 @@ class Check:
             self.step("find it from a second client", "]: running" in reply and self.fetch() == 200, reply)
         self.step("leave: the web server ends after --linger", self.web_server_ends())
         return True, "daemons can be shared"
-
-
-def is_within(began: float) -> bool:
-    return time.monotonic() < began + STOP_TIMEOUT
 
 
 def check() -> int:

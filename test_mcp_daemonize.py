@@ -1,12 +1,14 @@
-"""Tests of mcp_daemonize.py. Apart from those of its pure functions, they drive the real server.
+"""Tests of mcp_daemonize.py. Most drive the real server; rules about time are tested on the real tools in virtual time.
 
 With DAEMONIZE_TEST_PORTABLE=1 the server does without /proc and the subreaper, as it must on macOS.
 """
 
 import errno
+import heapq
 import http.server
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -20,10 +22,12 @@ import sys
 import tempfile
 import threading
 import time
+import types
 import unicodedata
 import unittest
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import mcp_daemonize as product
@@ -272,12 +276,30 @@ class Puppet:
         return True
 
 
-class ServerTest(unittest.TestCase):
-    """Gives each test a folder and a server, and checks that the server wrote nothing to stderr."""
+class RepliesTest(unittest.TestCase):
+    """Gives each test a folder, and assertions about replies."""
 
     def setUp(self):
         self.folder = os.path.realpath(tempfile.mkdtemp())
         self.addCleanup(shutil.rmtree, self.folder, ignore_errors=True)
+
+    def assertOk(self, reply, start, *parts):
+        self.assertReply(reply, False, start, parts)
+
+    def assertFails(self, reply, start, *parts):
+        self.assertReply(reply, True, start, parts)
+
+    def assertReply(self, reply, is_error, start, parts):
+        self.assertEqual((reply.is_error, reply[: len(start)]), (is_error, start), reply)
+        for part in parts:
+            self.assertIn(part, reply)
+
+
+class ServerTest(RepliesTest):
+    """Gives each test a server too, and checks that it wrote nothing to stderr."""
+
+    def setUp(self):
+        super().setUp()
         self.lifelines = self.new_lifelines()
         self.current = None
 
@@ -346,17 +368,6 @@ class ServerTest(unittest.TestCase):
         self.addCleanup(listener.close)
         return listener.getsockname()[1]
 
-    def assertOk(self, reply, start, *parts):
-        self.assertReply(reply, False, start, parts)
-
-    def assertFails(self, reply, start, *parts):
-        self.assertReply(reply, True, start, parts)
-
-    def assertReply(self, reply, is_error, start, parts):
-        self.assertEqual((reply.is_error, reply[: len(start)]), (is_error, start), reply)
-        for part in parts:
-            self.assertIn(part, reply)
-
 
 class PatientTest(ServerTest):
     """These wait for a daemon to settle. They run apart from the tests that keep the processor busy."""
@@ -369,6 +380,220 @@ class PatientTest(ServerTest):
         number = self.pending(name, **arguments)
         puppet.run(code)
         return self.server.reply(number)
+
+
+# ======================================================================================
+# Harness for virtual time
+# ======================================================================================
+
+CODE = compile(Path(MODULE).read_text("utf-8"), MODULE, "exec")
+
+
+def module_under(clock):
+    """A copy of the module, unchanged but for its clock."""
+    module = types.ModuleType("mcp_daemonize")
+    module.__file__ = MODULE
+    exec(CODE, vars(module))
+    module.time = clock
+    return module
+
+
+FROZEN = module_under(types.SimpleNamespace(monotonic=lambda: 0, time=lambda: 0))
+
+
+class FakeTree:
+    """Stands in for a daemon's processes. Its methods from `say` on are the verbs of a timeline."""
+
+    def __init__(self, world, spec):
+        self.world, self.spec, self.pid = world, spec, next(world.pids)
+        self.pids, self.ports, self.spans, self.pages = [], set(), [], {}
+
+    def events(self):
+        return self
+
+    def emit(self, event):
+        while event := self.handle(event):
+            self.world.run_tasks()
+
+    def begin(self):
+        self.pids = [self.pid]
+        self.world.at(0, self.emit, ["started", self.pid])
+        self.world.at(0, self.world.boot, self)
+
+    def stop(self):
+        self.world.at(0.01, self.exit, -2)
+
+    def close(self):
+        self.pids, self.ports = [], set()
+
+    def usage(self, table, earlier):
+        cpu = sum(max(min(end, self.world.now) - start, 0) for start, end in self.spans)
+        return self.world.module.Usage(list(self.pids), cpu)
+
+    def streams(self, pids=()):
+        return self.world.module.Streams()
+
+    def say(self, text):
+        self.write(text + "\n")
+
+    def write(self, text):
+        if self.pids:
+            self.emit(text.encode())
+
+    def beat(self, words, number=1):
+        """`SECONDS TEXT`: print the text at that interval, with its number for a #."""
+        seconds, text = words.split(" ", 1)
+        self.say(text.replace("#", str(number)))
+        if self.pids:
+            self.world.at(float(seconds), self.beat, words, number + 1)
+
+    def work(self, seconds):
+        self.spans.append((self.world.now, self.world.now + float(seconds)))
+
+    def fork(self, seconds):
+        """Replace its child every 0.3 s, for that long."""
+        self.pids[1:] = [next(self.world.pids)]
+        if float(seconds) > 0:
+            self.world.at(0.3, self.fork, float(seconds) - 0.3)
+
+    def listen(self, port):
+        self.ports.add(int(port))
+
+    def unlisten(self, port):
+        self.ports.discard(int(port))
+
+    def serve(self, words):
+        """`PATH STATUS [TEXT]`: answer so from now on, and print the text each time. With status 0, hang."""
+        path, status, text = (*words.split(" ", 2), "")[:3]
+        self.pages[path] = (int(status), text)
+
+    def exit(self, code):
+        self.emit(["gone", int(code)])
+
+
+class World:
+    """The real tools and loop, over a clock, trees and ports of our own. It is that clock, and the loop's queue."""
+
+    def __init__(self, folder):
+        self.folder, self.now, self.agenda, self.order = folder, 1000.0, [], itertools.count()
+        self.pids, self.trees, self.boots, self.requests = itertools.count(100), {}, {}, []
+        module = self.module = module_under(self)
+        module.Tree = lambda spec, stop_timeout: FakeTree(self, spec)
+        module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={})
+        module.find_listeners, module.http_get, module.looks_run_programs = self.listeners, self.get_page, lambda: False
+        module.time_limit = nullcontext  # a real timer, for the main thread alone
+        self.loop = module.Loop()
+        self.loop.events, self.loop.relay, self.loop.in_thread = self, self.relay, self.in_thread
+        self.registry = module.Registry(self.loop, {}, is_shared=False)
+        self.tools = self.client()
+
+    def client(self, *allowed):
+        return self.module.Tools(self.registry, self.module.Policy(list(allowed), [], []), {})
+
+    def monotonic(self):
+        self.now += 1e-7
+        return self.now
+
+    def time(self):
+        return self.now + 4e9  # far from the real times of real files
+
+    def at(self, seconds, action, *arguments):
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), partial(action, *arguments)))
+
+    def get(self, timeout):
+        until = self.now + (math.inf if timeout is None else max(timeout, 0.001))
+        if self.agenda and self.agenda[0][0] <= until:
+            moment, _, action = heapq.heappop(self.agenda)
+            self.now = max(self.now, moment)
+            return action
+        assert until < math.inf, "nothing will ever happen"
+        self.now = until
+        return lambda: None
+
+    def run_tasks(self):
+        for task in self.loop.tasks:
+            self.loop.advance(task)
+
+    def relay(self, tree, handle):
+        tree.handle, tree.name = handle, handle.__self__.name
+        self.trees[tree.name] = tree
+        self.at(0, handle, ["ready", 1])
+
+    def in_thread(self, work):
+        result = work()
+        while result == "hangs":
+            yield
+        return result
+
+    def listeners(self):
+        trees = self.trees.values()
+        return [self.module.Listener(port, "127.0.0.1", tree.pid) for tree in trees for port in tree.ports]
+
+    def get_page(self, listener, url, timeout):
+        (tree,) = (tree for tree in self.trees.values() if tree.pid == listener.pid)
+        status, text = tree.pages.get(url.path.replace(self.folder, ""), (200, ""))
+        self.requests.append(f"{listener.port}{url.path}".replace(self.folder, ""))
+        if text:
+            self.at(0.01, tree.say, text)
+        return self.module.Answer(status) if status else "hangs"
+
+    def act(self, name, verb, argument):
+        getattr(self if hasattr(self, verb) else self.trees[name], verb)(argument)
+
+    def plan(self, timeline, name="d", zero=0):
+        """Steps are `SECONDS [DAEMON.]VERB ARGUMENT`, joined by ` ; `."""
+        for step in filter(None, timeline.split(" ; ")):
+            seconds, verb, argument = step.split(" ", 2)
+            self.at(zero + float(seconds), self.act, *[name, *verb.split(".")][-2:], argument)
+
+    def boot(self, tree):
+        self.plan(self.boots.get(tree.name, ""), tree.name)
+
+    def finish(self, task):
+        self.loop.wake(0)
+        while not task.done:
+            self.loop.step()
+        return task.outcome()
+
+    def play(self, timeline="", seconds=0):
+        """Plan a timeline and let that time pass. One that begins before 0 is played up to there."""
+        zero = -min(float(timeline.split()[0]), 0) if timeline else 0
+        self.plan(timeline, zero=zero)
+        self.finish(self.loop.add(self.loop.until(bool, zero + seconds)))
+
+    def send(self, tool, name=None, client=None, **arguments):
+        steps = (client or self.tools).call(self.module.TOOLS["daemonize_" + tool], {"name": name, **arguments})
+        return self.loop.add(steps)
+
+    def call(self, tool, name=None, **arguments):
+        began = self.now
+        text, is_error = self.finish(self.send(tool, name, **arguments))
+        reply = Reply(text)
+        reply.is_error, reply.seconds = is_error, self.now - began
+        return reply
+
+    def start(self, name="d", command="app", boot="", **arguments):
+        """`boot` is a timeline that each of its runs plays."""
+        self.boots[name] = boot
+        return self.call("start", name, **{"command": command.split(), "workdir": self.folder, **arguments})
+
+
+class VirtualTest(RepliesTest):
+    def setUp(self):
+        super().setUp()
+        self.new_world()
+
+    def new_world(self):
+        self.world = World(tempfile.mkdtemp(dir=self.folder))
+
+    def wait(self, timeline="", name=None, **arguments):
+        self.world.play(timeline)
+        return self.world.call("wait", name, **arguments)
+
+    def assertAnswer(self, reply, first_line, seconds, *parts):
+        """Looks at processes are 0.2 s apart, so an answer may be that much late, twice over."""
+        self.assertReply(reply, "failed" in first_line, first_line, parts)
+        self.assertTrue(seconds - 0.01 <= reply.seconds <= seconds + 0.45, f"after {reply.seconds:.2f} s: {reply}")
 
 
 # ======================================================================================
@@ -526,12 +751,11 @@ class LogsTest(ServerTest):
 
 
 def book_of(*chunks):
-    log = product.Log(1024)
-    book = product.ErrorBook(log)
-    for chunk in chunks:
-        log.add(chunk.encode())
-        book.update()
-    return book
+    output = FROZEN.Output(1024)
+    for chunk in map(str.encode, chunks):
+        while chunk:
+            chunk = chunk[output.add(chunk) :]
+    return output.errors
 
 
 def errors_in(*chunks):
@@ -591,6 +815,55 @@ class ErrorShapeTest(unittest.TestCase):
                 text = f"{self.HEALTHY}{block}\n{self.HEALTHY}"
                 self.assertEqual(errors_in(text), [(1, block.split("\n"))])
                 self.assertEqual(errors_in(*(text * 3).splitlines(True)), [(3, block.split("\n"))])
+
+    def test_where_an_error_begins_and_ends(self):
+        frame, pear = "    at f (/app/a.js:1:1)", 'Traceback (most recent call last):\n  File "a.py", line 1, in f'
+        for text, spans in {
+            frame: [],
+            f"Oops\n\n{frame}": [(1, 3)],
+            f"  Oops\n{frame}\n     in Cart": [(1, 3)],
+            "WARN slow\nERROR down": [(2, 2)],
+            f"Error: a\n{frame}\nat g (/app/b.js:1:1)\nOops\n{frame}": [(1, 3), (4, 5)],
+            f"Error: a\n{frame}\n    in Cart\nOops\n{frame}": [(1, 3), (4, 5)],
+            f"Error: a\n    in Cart\nnear\n{frame}": [(1, 4)],
+            f"Error: a\nb\nc\n{frame}": [(1, 1), (3, 4)],
+            "ERROR *** failed to start ***\nError: a\nERROR b": [(1, 2), (3, 3)],
+            "ERROR *** failed to start ***\nERROR b": [(1, 2)],
+            "Error: a\nCaused by:\nError: b": [(1, 3)],
+            "Error: a\nCaused by: x\nError: b": [(1, 2), (3, 3)],
+            "Error: in a:\nError: b": [(1, 1), (2, 2)],
+            "Error: in a:\nb\nc": [(1, 2)],
+            "Error: a\n  in b:\n\nc": [(1, 4)],
+            "ERROR in a:\n  b:\nINFO c": [(1, 2)],
+            "ERROR a\n  b:\n  INFO c": [(1, 3)],
+            "Error: a\nb\nc\n  indented": [(1, 1)],
+            "Error: a\n  1) the reason\n1) next test\n  expected: 2": [(1, 2)],
+            "  1) sum\n     Error: a\n    in Cart": [(1, 3)],
+            "Error: a\n- b\n- ERROR c\n+ FATAL d": [(1, 3), (4, 4)],
+            "Error: a\nb\nc\nd\ne\n 1 | code": [(1, 6)],
+            "Error: a\n" + "b\n" * 9 + "make: *** failed": [(1, 1), (11, 11)],
+            "a exited with code 1\nb exited with code 1\nb exited with code 1": [(1, 2), (3, 3)],
+            "npm error\nnpm error": [(1, 2)],
+            "ERROR a\nb\nKeyError: c": [(1, 1), (3, 3)],
+            "ERROR a\nKeyError: b\n   KeyError: c\n   ERROR d\n": [(1, 3), (4, 4)],
+            "ERROR a\nKeyError: b\nKeyError: c": [(1, 2), (3, 3)],
+            "Error: a\n" + "  more\n" * 600: [(1, 500)],
+            f"{pear}\nshop.Gone: a\nb": [(1, 3)],
+        }.items():
+            with self.subTest(text):
+                self.assertEqual([(error.first, error.last) for error in book_of(text + "\n").after(0)], spans)
+
+    def test_a_pause_ends_an_error_unless_it_falls_inside_a_trace(self):
+        for before, after, last in (
+            ("error: could not compile `shop`", "   Compiling shop v0.1.0", 1),
+            ("Error: a", "    at f (/app/a.js:1:1)", 2),
+            ('Traceback (most recent call last):\n  File "a.py", line 1, in f', "shop.Gone: a", 3),
+        ):
+            clock = types.SimpleNamespace(monotonic=itertools.count().__next__, time=time.time)
+            output = module_under(clock).Output(1024)
+            for text in (before, after):
+                output.add(f"{text}\n".encode())
+            self.assertEqual([error.last for error in output.errors.after(0)], [last])
 
     def shapes(self):
         return list(dict.fromkeys(shape for _, shape in product.shapes_by_word()))
@@ -1531,6 +1804,132 @@ def beating(line, seconds):
     return beat + "import _thread; _thread.start_new_thread(beat, ())"
 
 
+class TimeTest(VirtualTest):
+    """Each row is a timeline, in which the call comes at 0; the call; its first line; when that comes; and parts."""
+
+    TRACE = TRACEBACK.rstrip()
+    ERROR, FAILED = "a.ts(1,2): error TS1: no", "wait for daemon d failed: "
+
+    def check(self, *rows):
+        for timeline, arguments, *answer in rows:
+            with self.subTest(timeline[-100:], **arguments):
+                self.new_world()
+                self.world.start(timeout=0)
+                self.assertAnswer(self.wait(timeline, **arguments), *answer)
+
+    def test_settling(self):
+        self.check(
+            ("", {}, "No daemon reacted", 1.5),
+            (f"0 say Starting ; 0 work 3 ; 3 say {self.ERROR}", {}, "Errors in d.", 3.5, self.ERROR),
+            (f"0 say Starting ; 0 fork 2.5 ; 3 say {self.ERROR}", {}, "Errors in d.", 3.5),
+            (f"0 say Starting ; 0 work 3 ; 3 say {self.ERROR}", {"name": "d"}, "New output", 3.5, self.ERROR),
+            ("0 work 99", {"timeout": 600}, "Still busy: d.", 10),
+            ("0 work 99", {"timeout": 4}, "Still busy: d.", 4),
+            ("0 say Starting ; 0 work 99", {"name": "d"}, "New output", 10, "It is still busy"),
+            ("-9 beat 0.3 heartbeat #", {}, "No daemon reacted", 1.5),
+            ("-9 beat 0.1 GET /health/# 200", {}, "No daemon reacted", 1.5),
+            ("", {"name": "d", "timeout": 20}, "No new output", 20),
+        )
+
+    def test_reloads(self):
+        many = "\n".join(f"route {'a' * n}" for n in range(40))
+        self.check(
+            ("0 say Reloading... ; 3 say NameError: x", {}, "Errors in d.", 3.5),
+            (f"0 say {many}\nReloading... ; 3 say NameError: x", {}, "Errors in d.", 3.5),
+            ("0 say Reloading... ; 4 say Shutting down ; 8 say NameError: x", {}, "Errors in d.", 8.5),
+            ("0 say Reloading... ; 0 work 20 ; 20 say NameError: x", {}, "Errors in d.", 20.5),
+            ("0 say Reloading... ; 0 work 99", {}, "Still busy: d.", 30),
+            ("0 say [api] Reloading... ; 1 say [web] built ; 4 say [api] NameError: x", {}, "Errors in d.", 4.5),
+            ("-1 say ERROR broken\nrebuilding ; 3 say built", {}, "All settled; no new errors.", 3.5),
+            ("-1 say [api] ERROR broken\n[web] rebuilding\n[web] built", {}, "Errors in d.", 1.5),
+            (f"-2 say {self.TRACE} ; -1 say GET /jobs/7/rerun 200 ; 0 say done", {}, "Errors in d.", 1.5),
+            (f"-2 say {self.TRACE} ; -1 say INFO user email has changed ; 0 say done", {}, "Errors in d.", 1.5),
+            (f"-2 say {self.TRACE} ; 0 say INFO restarting consumer 2", {}, "Errors in d.", 5),
+        )
+
+    def test_matches(self):
+        both, built = {"name": "d", "wait_for": "complete|error"}, {"name": "d", "wait_for": "built", "timeout": 600}
+        self.check(
+            ("1 say built", built, "wait_for matched line 1.", 1.05),
+            ("1 say built ; 1.01 beat 0.03 more #", built, "wait_for matched line 1.", 1.5),
+            ("-1 say built", built, "wait_for matched line 1, which was printed before the call", 1.5),
+            ("-1 say built ; 0 work 99", built, "wait_for matched line 1, which", 10, "It is still busy"),
+            (
+                "-1 say complete\nReloading...\nShutting down ; 3 say NameError: x",
+                both,
+                "wait_for matched line 4.",
+                3.5,
+            ),
+            (
+                "-1 say Reloading... ; 0 say complete ; 0.2 say Reloading... ; 3 say NameError: x",
+                *(both, "wait_for matched line 4.", 3.5, "1 new error"),
+            ),
+            (
+                "-1 say Reloading... ; 1 say complete ; 1.2 say Reloading... ; 4 say ERROR",
+                both,
+                "wait_for matched line 4.",
+                4.5,
+            ),
+            ("-1 say complete\nReloading...\nnothing to do", both, self.FAILED, 1.5, "from before the reload"),
+            ("-1 say built\nerror: it broke", built, self.FAILED + "it logged an error after the match", 1.5),
+            ("", {**built, "timeout": 40}, self.FAILED + "timed out (40.0 s)", 40),
+        )
+
+    def test_errors_that_end_a_wait(self):
+        built, failed = {"name": "d", "wait_for": "built", "timeout": 600}, self.FAILED + "it logged an error"
+        self.check(
+            ("1 say ERROR broken", built, failed, 3, "still running", "wait again"),
+            ("0 say ERROR broken ; 0 beat 1 12:00:# GET /health 200", built, failed, 2),
+            ("-1 say ERROR broken\nrebuilding ; 3 say built", built, "wait_for matched", 3.5),
+            ("0 say ERROR no cache ; 0 work 3 ; 3 say built", built, "wait_for matched", 3.05, "1 new error"),
+            ("0 say Failed to open a browser", {**built, "timeout": 9}, self.FAILED + "timed out", 9),
+        )
+        self.assertAnswer(self.wait("0 beat 0.4 ERROR no cache #", **built), failed, 2)
+        self.assertAnswer(self.wait("5 say built", **built), "wait_for matched", 5.05)
+
+    def test_a_question_ends_a_wait_once_and_is_no_timeout(self):
+        asked, remark = "1 write Select an option: ", "may be waiting for input"
+        self.check(
+            (asked, {"name": "d", "port": 80, "timeout": 600}, self.FAILED + "it stopped at a question", 6, remark),
+            (asked, {"name": "d", "until_exit": True, "timeout": 600}, "Daemon is still running", 6, remark),
+        )
+        self.assertAnswer(self.wait("", "d", until_exit=True, timeout=9), "Daemon is still running", 9)
+
+    def test_starts(self):
+        started, failed = "Daemon started successfully", "failed to start daemon d"
+        for boot, arguments, *answer in (
+            ("", {}, started, 2, "not listening yet"),
+            ("", {"timeout": 7}, started, 7),
+            ("0 work 99", {}, started, 5, "It is still busy"),
+            ("0 work 3 ; 3 exit 3", {}, failed, 3, "exit code 3"),
+            ("1 listen 80", {}, started, 1.1, "http://127.0.0.1:80"),
+            ("1 listen 80 ; 1 work 99", {"port": 80}, started, 4),
+            ("1 listen 80 ; 1 work 1 ; 2 exit 3", {"port": 80}, failed, 2, "exit code 3"),
+            ("1 listen 80 ; 1 say Reloading... ; 3 exit 3", {"port": 80}, failed, 3, "exit code 3"),
+            (f"1 listen 80 ; 1 work 1 ; 2 say {self.TRACE}", {}, failed, 2.5, "its last output is an error"),
+            ("1 listen 80 ; 1 work 1 ; 2 say ERROR no worker ; 2.1 unlisten 80 ; 2.4 exit 3", {}, failed, 2.4),
+        ):
+            with self.subTest(boot[:100], **arguments):
+                self.new_world()
+                self.assertAnswer(self.world.start(boot=boot, **arguments), *answer)
+
+    def test_a_result_that_comes_as_regularly_as_the_edits_is_no_routine(self):
+        for gaps, is_routine in (([1.6, 1.4, 1.3], False), ([1.4, 1.2], False), ([1, 1.1], True)):
+            self.new_world()
+            self.world.start(timeout=0)
+            for gap in (0, *gaps):
+                self.world.play(f"{gap} say built in 5 ms", gap + 0.01)
+            self.assertEqual(self.world.registry.daemons["d"].output.talk.is_routine("built in 5 ms"), is_routine)
+
+    def test_every_error_is_found_among_5000_lines_a_second(self):
+        self.world.start(timeout=0)
+        for tick in range(1500):  # half a minute, which is more than a burst
+            error = f"ERROR {'x' * (tick // 100)} broke\n" if tick in (1100, 1200, 1300, 1400) else ""
+            self.world.play(f"0 write {error}" + "GET /cart 200\n" * 100, 0.02)
+        reply = self.world.call("logs", "d", errors=True)
+        self.assertEqual((len(reply.texts), "unsearched" in reply), (4, False))
+
+
 class EditTest(PatientTest):
     """The wait with no name."""
 
@@ -1553,27 +1952,11 @@ class EditTest(PatientTest):
         self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), "All settled; no new")
         self.assertNotIn("error", self.call("list"))
 
-    def test_an_error_from_before_a_reload_is_an_earlier_edits(self):
-        puppet = self.puppet()
-        self.say(puppet, "ERROR broken\nrebuilding\n")
-        reply = self.working(puppet, "time.sleep(3); print('built')")
-        self.assertOk(reply, "All settled; no new errors.", "line 1 is from before the last reload", "3: built")
-        self.assertIn("from before the last reload", self.call("logs", errors=True))
-
-    def test_another_programs_reload_clears_no_error(self):
-        self.say(self.puppet(), "[api] ERROR broken\n[web] rebuilding\n[web] built\n")
-        self.assertOk(self.wait(), "Errors in d.")
-
     def test_a_failed_ending_is_an_error_and_is_told_once(self):
         reply = self.working(self.puppet(), "print('bye', flush=True); os._exit(3)")
         self.assertOk(reply, "Errors in d.", "1: bye", "exit code 3")
         self.assertNotIn("Notice", reply)
         self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\nNo daemons running")
-
-    @needs_cpu_time
-    def test_a_daemon_that_never_rests_holds_no_call_for_ever(self):
-        self.start(py(busy(99)), timeout=0)
-        self.assertOk(self.wait(timeout=600), "Still busy: d.")
 
     def test_routine_is_no_reaction_but_a_regular_result_is(self):
         puppet = self.puppet()
@@ -1583,14 +1966,6 @@ class EditTest(PatientTest):
         self.assertOk(self.wait("d", timeout=2), "No new output", "heartbeat")
         for _ in range(4):
             self.assertOk(self.working(puppet, "print('built in 5 ms')"), "All settled", "built in 5 ms")
-
-    def test_a_result_that_comes_a_little_early_is_still_no_routine(self):
-        for gaps, is_routine in (([1.6, 1.4, 1.3], False), ([1.4, 1.2], False), ([1, 1.1], True)):
-            start = time.monotonic() - sum(gaps)
-            beat = product.Beat(start, 1, is_request=False, is_result=True)
-            for seconds in itertools.accumulate(gaps):
-                beat.repeat(start + seconds, 1, after_reload=False)
-            self.assertEqual(beat.is_routine, is_routine, gaps)
 
     def test_bytes_that_change_no_text_are_no_reaction(self):
         puppet = self.puppet()
@@ -1629,32 +2004,6 @@ class EditTest(PatientTest):
 
 
 class NamedWaitTest(PatientTest):
-    def test_a_match_from_before_a_reload_gives_way_to_a_slow_result(self):
-        puppet = self.puppet()
-        self.say(puppet, "startup complete\nReloading...\nShutting down\n")
-        reply = self.working(puppet, "time.sleep(3); print('NameError: x')", "d", wait_for="startup complete|error")
-        self.assertOk(reply, "wait_for matched line 4.", "1 new error")
-
-    def test_a_match_that_a_reload_follows_at_once_gives_way_too(self):
-        puppet = self.puppet()
-        self.say(puppet, "Reloading...\n")
-        code = "print('startup complete'); time.sleep(.2); print('Reloading...'); time.sleep(3); print('NameError: x')"
-        self.assertOk(self.working(puppet, code, "d", wait_for="complete|error"), "wait_for matched line 4.")
-
-    def test_with_no_newer_match_it_is_said_to_be_from_before_the_reload(self):
-        self.say(self.puppet(), "startup complete\nReloading...\nnothing to do\n")
-        self.assertFails(self.wait("d", wait_for="complete", timeout=600), "wait for", "from before the reload")
-
-    def test_an_error_from_before_a_reload_ends_no_wait(self):
-        puppet = self.puppet()
-        self.say(puppet, "ERROR broken\nrebuilding\n")
-        self.assertOk(self.working(puppet, "time.sleep(3); print('built')", "d", wait_for="built"), "wait_for matched")
-
-    @needs_cpu_time
-    def test_an_error_ends_no_wait_while_the_daemon_works(self):
-        code = f"print('ERROR no cache'){busy(3)}print('built')"
-        self.assertOk(self.working(self.puppet(), code, "d", wait_for="built"), "wait_for matched", "1 new error")
-
     def test_health_checks_hide_no_error_and_end_no_wait(self):
         puppet = self.puppet()
         code = "print('ERROR broken')\n" + beating("12:00:{n:02} GET /health 200", 1)
@@ -1663,16 +2012,9 @@ class NamedWaitTest(PatientTest):
         until(lambda: self.call("logs").since > 3)
         self.assertOk(self.wait("d", timeout=3), "No new output", "GET /health")
 
-    def test_a_harmless_error_that_repeats_ends_only_the_first_wait(self):
-        puppet = self.puppet()
-        reply = self.working(puppet, beating("ERROR no cache {n}", 0.4), "d", wait_for="built", timeout=600)
-        self.assertFails(reply, "wait for daemon d failed: it logged an error")
-        self.assertOk(self.working(puppet, "time.sleep(3); print('built')", "d", wait_for="built"), "wait_for matched")
-
-    def test_a_question_ends_a_wait_once(self):
+    def test_a_real_prompt_is_taken_for_a_question(self):
         reply = self.start(py("input('Select an option: ')"), until_exit=True, timeout=600)
         self.assertOk(reply, "Daemon is still running", "may be waiting for input", "1: Select an option:")
-        self.assertNotIn("waiting for input", self.wait("d", until_exit=True, timeout=5.5))
 
     @needs_port_owners
     def test_an_open_port_hides_no_error_even_one_that_was_shown(self):
@@ -1715,10 +2057,6 @@ class StartVerdictTest(PatientTest):
         then = busy(1.2) + "print('ERROR no worker'); time.sleep(.05); s.close()" + busy(0.4) + "sys.exit(3)"
         reply = self.start(py(listening().replace("time.sleep(99)", then)), wait_for="port")
         self.assertFails(reply, "failed to start daemon d", "ERROR no worker")
-
-    @needs_cpu_time
-    def test_a_start_with_no_condition_gives_one_that_is_still_loading_more_time(self):
-        self.assertFails(self.start(py(busy(2.5) + "sys.exit(3)")), "failed to start daemon d", "exit code 3")
 
     def test_a_restart_refuses_new_settings_and_unknown_arguments_are_named(self):
         puppet = self.puppet()
