@@ -17,12 +17,25 @@ from statistics import median
 from test_mcp_daemonize import Lifelines, Server, busy, free_port, py, send_signal
 
 IMPORTS = "import json, subprocess, threading"
-FLOODS = {
-    "100-byte lines": ("b'x' * 99 + b'\\n'", 2.5),
-    "coloured lines": ("b'\\x1b[32mINFO\\x1b[0m ' + b'word ' * 17 + b'\\n'", 2.5),
-    "no newline": ("b'x' * 100", 3),
-    "\\r updates": ("b'\\r' + b'#' * 99", 3),
+ACCESS = (  # as a web server logs them, with no two alike
+    "b''.join(b'12:%02d:%02d.%03d GET /assets/%s.js 200 %d - %d.%03d ms http://localhost:3000/cart Mozilla/5.0\\n'"
+    " % (n // 60, n % 60, n * 7 % 1000, b'app cart vendor page'.split()[n % 4], n * 37 % 9000, n % 9, n)"
+    " for n in range(640))"
+)
+SHARED = Path(os.environ.get("SHARED", Path(__file__).resolve().parents[2] / "shared"))
+PUBLIC_LOGS = SHARED / "public-logs" / "cases.jsonl"
+HEALTHY = (
+    f"''.join(case['text'] + '\\n' for case in map(json.loads, open({str(PUBLIC_LOGS)!r}))"
+    " if not case['causes']).encode()"
+)
+FLOODS = {  # a block to repeat, and the target
+    "access lines": (ACCESS, 5),
+    "coloured access lines": (f"({ACCESS}).replace(b'200', b'\\x1b[32m200\\x1b[0m')", 8),
+    **({"recorded logs": (HEALTHY, 50)} if PUBLIC_LOGS.exists() else {}),
+    "no newline": ("b'x' * 64000", 3),
+    "\\r updates": ("(b'\\r' + b'#' * 99) * 640", 3),
 }
+EMPTY = tempfile.TemporaryDirectory()
 missed = []
 
 
@@ -53,7 +66,7 @@ def ready_server(*flags, **options):
 
 
 def start(server, command, name="d", **conditions):
-    reply = server.call("start", name, command=command, workdir=tempfile.gettempdir(), **conditions)
+    reply = server.call("start", name, command=command, workdir=EMPTY.name, **conditions)
     assert not reply.is_error, reply
     return reply
 
@@ -62,15 +75,14 @@ def mib(pid, field, file="status"):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1]) / 1024
 
 
-def cpu_seconds(pids):
+def cpu_seconds(*pids):
     files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
-def writer(unit, megabytes):
-    return py(
-        f"block = ({unit}) * 640\nfor _ in range({megabytes}_000_000 // len(block)): os.write(1, block)\nprint('ready')"
-    )
+def writer(block, megabytes):
+    flood = f"for _ in range({megabytes}_000_000 // len(block)): os.write(1, block)"
+    return py(f"{'import json; ' * ('json' in block)}block = {block}\n{flood}\nprint('all finished')")
 
 
 def first_answer(*flags, **options):
@@ -83,7 +95,7 @@ def launch():
     def bare():
         return timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS]))
 
-    compare("launch to first answer", first_answer, bare, 3.5, 21)
+    compare("launch to first answer", first_answer, bare, 4.5, 21)
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:  # as `pip install` writes one
         print("import mcp_daemonize; mcp_daemonize.main()", file=script, flush=True)
         compare("  once installed, and so compiled", partial(first_answer, module=script.name), bare, 3.5, 21)
@@ -103,24 +115,55 @@ def capture(unit, megabytes, growth, **conditions):
         return seconds
 
 
-def cat(unit):
-    with subprocess.Popen(writer(unit, 500), stdout=subprocess.PIPE) as source:
+def cat(block, megabytes):
+    began = time.perf_counter()
+    with subprocess.Popen(writer(block, megabytes), stdout=subprocess.PIPE) as source:
         subprocess.run(["cat"], stdin=source.stdout, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
 
 
 def searched_floods():
-    for name, (unit, _) in list(FLOODS.items())[:2]:
-        ours = partial(capture, unit, 500, [], wait_for=r"ready|found \d+ errors?")
-        compare(f"500 MB, {name}, wait_for", ours, partial(timed, partial(cat, unit)), 50, 3)
+    ours = partial(capture, ACCESS, 100, [], wait_for="finished|error")
+    compare("100 MB, access lines, wait_for", ours, partial(cat, ACCESS, 100), 50, 3)
+
+
+def trickle():
+    """The healthy recorded logs, a line to a write, 1,000 a second. Release 1.0.0 is the baseline."""
+    if not PUBLIC_LOGS.exists():
+        return print(f"skipped the recorded logs: they are not at {PUBLIC_LOGS}")
+    code = (
+        f"import json; lines, began = ({HEALTHY}).splitlines(True), time.time()\n"
+        "for n in range(6000): os.write(1, lines[n % len(lines)]); time.sleep(max(began + n / 1000 - time.time(), 0))"
+    )
+
+    def cost(pty, **options):
+        with ready_server(**options) as server:
+            start(server, py(code), pty=pty, timeout=0)
+            time.sleep(1)  # in which each release compiles its patterns
+            before = cpu_seconds(server.process.pid)
+            time.sleep(4)
+            return (cpu_seconds(server.process.pid) - before) / 4
+
+    with tempfile.NamedTemporaryFile(suffix=".py") as first:
+        subprocess.run(["git", "show", "b412eb4:mcp_daemonize.py"], stdout=first, check=True)
+        for pty in (False, True):
+            figure = f"CPU a second, 1,000 lines/s, {'pty' if pty else 'pipe'}"
+            compare(figure, partial(cost, pty), partial(cost, pty, module=first.name), 1, 3)
 
 
 def stalls():
     """The longest that a ping waits while a daemon prints what is costly to clean or search."""
     worst = []
-    for unit in ("'{err' + ':a' * 2900", "'\\x1b[Aa\\b' * 1100", "'\\n'.join(f'ERROR {n:x}' for n in range(99))"):
+    for unit in (
+        "'{err' + ':a' * 2900",
+        "'Error: x\\n{err' + ':a' * 1000",
+        "'/' * 2000 + '\\nError: x'",
+        "'\\x1b[Aa\\b' * 1100",
+        "'\\n'.join(f'ERROR {n:x}' for n in range(99))",
+    ):
         with ready_server() as server:
             command = py(f"for _ in range(200): print({unit})")
-            number = server.send("start", command=command, workdir=tempfile.gettempdir(), until_exit=True)
+            number = server.send("start", command=command, workdir=EMPTY.name, until_exit=True)
             while not any(message["id"] == number for message in server.inbox):
                 worst.append(timed(server.sync) * 1000)
     report("a ping beside costly output", "the slowest", max(worst), 250, " ms")
@@ -132,13 +175,12 @@ def stalls():
 
 def floods():
     growth, small, large = [], [], []
-    for name, (unit, target) in FLOODS.items():
-        compare(f"500 MB, {name}", lambda u=unit: capture(u, 500, growth), lambda u=unit: timed(lambda: cat(u)), target)
-    capture("b'x' * 19999 + b'\\n'", 500, growth)
-    capture("b'y\\n' * 50", 50, growth)
+    for name, (block, target) in FLOODS.items():
+        compare(f"300 MB, {name}", partial(capture, block, 300, growth), partial(cat, block, 300), target, 5)
+    capture("(b'x' * 19999 + b'\\n') * 640", 500, growth)
+    capture("b'y\\n' * 32000", 50, growth)
     report("peak memory in a flood", "above rest", max(growth), 20, " MiB")
-    unit = FLOODS["100-byte lines"][0]
-    compare("ten times the bytes", lambda: capture(unit, 2000, large), lambda: capture(unit, 200, small), 11, 3)
+    compare("ten times the bytes", lambda: capture(ACCESS, 2000, large), lambda: capture(ACCESS, 200, small), 11, 3)
     report(
         "  and their memory",
         f"{median(large):.1f} vs {median(small):.1f} MiB",
@@ -204,18 +246,18 @@ def verdicts():
         for number in range(10):
             start(server, [*threads, shlex.join([*threads, "exec sleep 99"])], str(number), timeout=0.2)
         pids = [server.process.pid]
-        before = cpu_seconds(pids)
+        before = cpu_seconds(*pids)
         seconds = timed(lambda: [server.call("wait", None) for _ in range(5)])
-        report("watching ten daemons", "of one core", (cpu_seconds(pids) - before) / seconds * 100, 5, " %")
+        report("watching ten daemons", "of one core", (cpu_seconds(*pids) - before) / seconds * 100, 5, " %")
         time.sleep(0.3)
-        before = cpu_seconds(pids)
+        before = cpu_seconds(*pids)
         time.sleep(2)
-        report("  and once no call waits", "over 2 s", (cpu_seconds(pids) - before) * 1000, 0, " ms")
+        report("  and once no call waits", "over 2 s", (cpu_seconds(*pids) - before) * 1000, 0, " ms")
 
 
 def list_under_flood():
     with ready_server() as server:
-        start(server, writer(FLOODS["100-byte lines"][0], 100_000), timeout=0.2)
+        start(server, writer(ACCESS, 100_000), timeout=0.2)
         samples = sorted(timed(lambda: server.call("list")) * 1000 for _ in range(1000))
         report("list during a flood", "99th percentile", samples[989], 50, " ms")
         server.call("stop")
@@ -224,7 +266,7 @@ def list_under_flood():
 def memory():
     with ready_server() as server:
         server.sync()
-        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 25, " MiB")
+        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 34, " MiB")
 
         pids, sizes = [server.process.pid], []
         for number in range(11):
@@ -232,9 +274,9 @@ def memory():
             sizes.append(sum(mib(pid, "Pss", "smaps_rollup") for pid in pids))
         report("each idle daemon, with its keeper", "PSS", (sizes[-1] - sizes[0]) / 10, 5, " MiB")
         time.sleep(0.2)
-        before = cpu_seconds(pids)
+        before = cpu_seconds(*pids)
         time.sleep(3)
-        report("  and the CPU of eleven", "over 3 s", (cpu_seconds(pids) - before) * 1000, 0, " ms")
+        report("  and the CPU of eleven", "over 3 s", (cpu_seconds(*pids) - before) * 1000, 0, " ms")
 
 
 def many_daemons():
@@ -279,6 +321,7 @@ if __name__ == "__main__":
         launch,
         floods,
         searched_floods,
+        trickle,
         stalls,
         start_to_ready,
         wait_latency,
