@@ -479,7 +479,7 @@ class World:
         self.pids, self.trees, self.boots, self.requests = itertools.count(100), {}, {}, []
         module = self.module = module_under(self)
         module.Tree = lambda spec, stop_timeout: FakeTree(self, spec)
-        module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={})
+        module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={}, program=lambda pid: "")
         module.find_listeners, module.http_get, module.looks_run_programs = self.listeners, self.get_page, lambda: False
         module.time_limit = nullcontext  # a real timer, for the main thread alone
         self.loop = module.Loop()
@@ -536,6 +536,12 @@ class World:
         if text:
             self.at(0.01, tree.say, text)
         return self.module.Answer(status) if status else "hangs"
+
+    def save(self, paths, ahead=0):
+        for path in (Path(self.folder, path) for path in paths.split()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(str(self.now))
+            os.utime(path, (self.time() + ahead,) * 2)
 
     def act(self, name, verb, argument):
         getattr(self if hasattr(self, verb) else self.trees[name], verb)(argument)
@@ -1829,6 +1835,8 @@ class TimeTest(VirtualTest):
             ("-9 beat 0.3 heartbeat #", {}, "No daemon reacted", 1.5),
             ("-9 beat 0.1 GET /health/# 200", {}, "No daemon reacted", 1.5),
             ("", {"name": "d", "timeout": 20}, "No new output", 20),
+            ("-9 beat 0.3 tick #", {"name": "d"}, "New output", 1.5, "tick"),
+            ("-9 beat 0.3 GET /health 200", {"name": "d"}, "No new output. Only requests", 30),
         )
 
     def test_reloads(self):
@@ -1841,6 +1849,13 @@ class TimeTest(VirtualTest):
             ("0 say Reloading... ; 0 work 99", {}, "Still busy: d.", 30),
             ("0 say [api] Reloading... ; 1 say [web] built ; 4 say [api] NameError: x", {}, "Errors in d.", 4.5),
             ("-1 say ERROR broken\nrebuilding ; 3 say built", {}, "All settled; no new errors.", 3.5),
+            (
+                "-1 say ERROR broken\nrebuilding ; 0 fork 0 ; 0.5 fork 0 ; 1 say up",
+                {},
+                "No daemon reacted",
+                1.5,
+                "no result",
+            ),
             ("-1 say [api] ERROR broken\n[web] rebuilding\n[web] built", {}, "Errors in d.", 1.5),
             (f"-2 say {self.TRACE} ; -1 say GET /jobs/7/rerun 200 ; 0 say done", {}, "Errors in d.", 1.5),
             (f"-2 say {self.TRACE} ; -1 say INFO user email has changed ; 0 say done", {}, "Errors in d.", 1.5),
@@ -1907,6 +1922,8 @@ class TimeTest(VirtualTest):
             ("1 listen 80 ; 1 work 1 ; 2 exit 3", {"port": 80}, failed, 2, "exit code 3"),
             ("1 listen 80 ; 1 say Reloading... ; 3 exit 3", {"port": 80}, failed, 3, "exit code 3"),
             (f"1 listen 80 ; 1 work 1 ; 2 say {self.TRACE}", {}, failed, 2.5, "its last output is an error"),
+            ("1 listen 80 ; 1 say ERROR redis is down", {"port": 80}, started, 1.5, "1 new error"),
+            ("1 listen 9229 ; 1 say Debugger listening on ws://127.0.0.1:9229/a ; 1.5 listen 9300", {}, started, 1.6),
             ("1 listen 80 ; 1 work 1 ; 2 say ERROR no worker ; 2.1 unlisten 80 ; 2.4 exit 3", {}, failed, 2.4),
         ):
             with self.subTest(boot[:100], **arguments):
@@ -1930,6 +1947,321 @@ class TimeTest(VirtualTest):
         self.assertEqual((len(reply.texts), "unsearched" in reply), (4, False))
 
 
+SETTLED, NO_REACTION = "All settled; no new errors.", "No daemon reacted; nothing was checked."
+TS_ERROR = "a.ts(1,2): error TS1: no"
+CRASH = "SyntaxError: Unexpected token\n    at load (/app/a.js:1:1)\n[nodemon] app crashed - waiting"
+
+
+class VerdictTest(VirtualTest):
+    """Each test is a story of edits, told to the wait with no name."""
+
+    def edit(self, paths, timeline, first_line, *parts, absent="(?!)", **arguments):
+        """Save those files, and a second later ask. The timeline counts from the save."""
+        self.world.play(seconds=3)
+        self.world.save(paths)
+        self.world.play(timeline, 1)
+        reply = self.world.call("wait", **arguments)
+        self.assertEqual(reply.split("\n")[0], first_line, reply)
+        self.assertReply(reply, "failed" in first_line, "", parts)
+        self.assertNotRegex(reply, absent)
+        return reply
+
+    def tsc(self, name="types", boot="0 say Found 0 errors."):
+        self.world.start(name, "tsc --watch", boot, timeout=1)
+
+    def server(self, name, command, banner="listening", port=80, **arguments):
+        boot = f"0 say {banner} on http://localhost:{port} ; 0 listen {port}"
+        self.assertOk(self.world.start(name, command, boot, **arguments), "Daemon started")
+
+    def next(self):
+        self.world.save("app/page.tsx app/cart/page.tsx")
+        self.world.play(seconds=1)
+        self.server("web", "npm run dev", "Next.js 16.0\n- Local:")
+
+    def test_a_round_is_known_by_its_save_in_any_wording(self):
+        self.world.start("d", "watchexec cargo build", timeout=1)
+        failure = "   Compiling shop\nerror[E0425]: no total\nerror: could not compile `shop`"
+        for _ in range(4):  # as regular as any heartbeat
+            self.edit("a.rs", f"0.1 say {failure}", "Errors in d.", "1 error\n", "no total")
+            self.edit("notes.md", "", "Errors in d.", "none of them new", "no total")
+            self.edit("a.rs", "0.1 say    Compiling shop", SETTLED, "rebuilt", "Changed: a.rs", absent="total|error\\b")
+        self.assertNotIn("error", self.world.call("list"))
+        self.edit("", "", NO_REACTION, absent="Changed")
+
+    def test_a_slow_round_is_known_by_its_result(self):
+        self.tsc(boot=f"0 say {TS_ERROR}")
+        self.edit("a.ts", "0 types.work 4 ; 4 types.say compiled successfully", SETTLED)
+
+    def test_what_begins_no_round(self):
+        for boot, timeline in (("", "0.1 say GET /cart 200"), ("", "2.1 say a user is here"), ("1 beat 2 tick #", "")):
+            with self.subTest(boot + timeline):
+                self.new_world()
+                self.tsc("d", f"0 say {TS_ERROR} ; {boot}")
+                self.world.play(seconds=9)
+                self.edit("a.ts", timeline, "Errors in d.", TS_ERROR)
+
+    def test_a_file_that_a_rebuild_writes_hides_no_error(self):
+        self.tsc("d")
+        self.edit("a.ts", f"0.1 say {TS_ERROR} ; 0.2 save gen.ts ; 0.3 say done", "Errors in d.", TS_ERROR)
+        self.edit("a.ts", "0.1 say rebuilding ; 0.5 save gen.ts ; 0.9 say Found 0 errors", NO_REACTION, "gen.ts")
+
+    def test_new_errors_come_first_and_old_ones_are_counted(self):
+        def report(*files, shift=0):
+            errors = "".join(f"m{n}.ts({n + shift},1): error TS2322: wrong\n" for n in files)
+            return f"0.1 say File change detected.\n{errors}\nFound {len(files)} errors."
+
+        self.tsc("d", report(*range(40)))
+        reply = self.edit("m99.ts", report(*range(40), 99, shift=3), "Errors in d.", "41 errors, 1 of them new")
+        self.assertRegex(reply.texts[0], "^m99")
+        self.assertLess(len(reply), 500)
+        self.assertNotIn("Notice", self.world.call("list"))
+
+    def test_an_event_is_told_once_and_only_if_it_follows_the_edit(self):
+        self.world.start("db", "postgres", "0 say PostgreSQL 15, compiled by gcc ; 0 listen 5433", port=5433)
+        self.tsc()
+        rejected = 'db.say ERROR:  relation "cart" does not exist'
+        self.edit("", f"0.5 {rejected}", "Errors in db.", "cart")
+        self.edit("", "", NO_REACTION, absent="cart|error")
+        self.assertNotIn("error", self.world.call("list"))
+        self.world.play(f"0 {rejected}", 1)
+        self.edit("a.ts .env", "0.1 types.say Found 0 errors.", SETTLED, "No news from db.", absent="cart|Notice")
+
+    def test_a_daemon_that_is_down_is_named_in_every_wait(self):
+        self.tsc()
+        self.world.start("tests", "npx vitest", timeout=1)
+        death = "0.1 tests.say Error: cannot load vite.config.ts ; 0.2 tests.exit 1"
+        self.edit("vite.config.ts", death, "Errors in tests.", "down (exit code 1)", "1: Error: cannot load")
+        self.edit("a.ts", "0.1 types.say Found 0 errors.", "Errors in tests.", 'since line 1, "Error: cannot load')
+        self.world.call("stop", "tests")
+        self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED, absent="tests")
+
+    def test_a_jobs_failure_is_told_once_and_exit_code_0_is_none(self):
+        self.world.start("job", "pytest", until_exit=True, timeout=0)
+        self.world.start("d", timeout=0)
+        self.edit("", "", NO_REACTION, "Not waited for: job")
+        self.edit("", "0 job.say no licence ; 0 job.exit 2 ; 0 exit 0", "Errors in job.", "no licence", "code 0")
+        self.edit("", "", NO_REACTION, "down (exit code 0)", absent="job")
+
+    def test_one_programs_crash_stands_through_anothers_round(self):
+        boot = "0 say [0] [nodemon] watching\n[0] listening\n[1] http://localhost:81 ; 0 listen 80"
+        self.world.start("d", "npx concurrently", boot + " ; 1 listen 81", url="/")
+        crash = "".join(f"\n[0] {line}" for line in CRASH.split("\n"))
+        self.edit("a.js", f"0.1 say [0] [nodemon] restarting{crash} ; 0.1 unlisten 80", "Errors in d.", "SyntaxError")
+        reply = self.edit("b.js", "0.1 say [1] build finished", "Errors in d.", "SyntaxError", "no connection")
+        self.assertLess(reply.seconds, 2)
+        self.assertAnswer(self.wait("", "d", url="/"), "wait for daemon d failed", 1.5, "SyntaxError")
+
+    def test_what_does_not_reload_is_not_checked_whatever_it_answers(self):
+        self.tsc()
+        self.server("d", "node app.js", url="/")
+        self.world.start("worker", "python worker.py", timeout=0)
+        rebuilt = "0.1 types.say Found 0 errors."
+        self.edit("a.test.js", rebuilt, SETTLED)
+        self.edit("app.js", rebuilt, "Not checked: d.", "GET /: 200; runs code from before app.js")
+        self.edit("jobs.py", "", NO_REACTION, "worker: runs code from before jobs.py", "before app.js")
+        self.assertIn("not checked", self.world.call("list"))
+        self.assertOk(self.wait("", "d", url="/"), "GET /: 200", "runs code from before app.js")
+        self.assertOk(self.wait("", "worker", timeout=2), "No new output", "runs code from before jobs.py")
+        for name in ("d", "worker"):
+            self.world.call("restart", name)
+        self.edit("a.test.js", rebuilt, SETTLED)
+
+    def test_a_watcher_that_misses_an_edit_is_not_checked(self):
+        self.tsc()
+        self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
+        self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", "Not checked: api.", "not reacted to views.py")
+
+    def test_restart_on_edit(self):
+        self.server("d", "go run .", url="/", restart_on_edit=True)
+        first = self.world.trees["d"]
+        self.edit("a.py a_test.go", "", NO_REACTION)
+        self.assertIs(self.world.trees["d"], first)
+        good, self.world.boots["d"] = self.world.boots["d"], "0 work 2 ; 2 say ./a.go:2:2: undefined: nope ; 2 exit 1"
+        self.edit("a.go", "", "Errors in d.", "undefined: nope")
+        self.world.boots["d"] = "4 say listening ; 4 listen 80"  # idle meanwhile
+        self.edit("a.go", "", SETTLED, "GET /: 200; restarted", absent="nope|Notice")
+        self.world.boots["d"], before = good, self.world.trees["d"].pid
+        self.world.save("a.go")
+        waits = [self.world.send("wait") for _ in range(3)]
+        self.world.play(seconds=0.001)
+        waits[0].steps.close()
+        self.assertEqual([self.world.finish(wait)[0].split("\n")[0] for wait in waits[1:]], [SETTLED] * 2)
+        self.assertEqual(self.world.trees["d"].pid, before + 1)
+        self.edit("a.go", "", NO_REACTION, "could not be restarted", client=self.world.client("ls"))
+        self.world.call("stop", "d")
+        self.edit("a.go", "", NO_REACTION, "No daemons running")
+
+    def test_a_start_can_add_restart_on_edit_and_a_restart_cannot(self):
+        self.server("d", "node app.js", url="/")
+        self.assertFails(self.world.call("restart", "d", restart_on_edit=True), "invalid restart_on_edit")
+        self.edit("app.js", "", NO_REACTION, "restart_on_edit")
+        self.assertOk(self.world.start("d", "node app.js", self.world.boots["d"], restart_on_edit=True), "Daemon alr")
+        self.edit("app.js", "", "GET /: 200", name="d", url="/", absent="runs code")
+
+    def test_a_check_is_run_again_and_its_exit_code_is_its_state(self):
+        boot = "3 say error[E0425]: no total ; 3 exit 101"
+        self.world.start("d", "cargo check", boot, until_exit=True, restart_on_edit=True)
+        self.edit("a.rs", "", "Errors in d.", "no total")
+        self.edit("a.ts", "", "Errors in d.", "exit code 101")
+        self.world.boots["d"] = "20 say ERROR in a test's own output ; 20 exit 0"
+        self.assertAlmostEqual(self.edit("a.rs", "", SETTLED, "ran again", absent="total").seconds, 20, delta=1)
+        self.edit("a.rs", "", "Still busy: d.", timeout=5)
+
+    def test_a_reload_that_hangs_is_still_busy(self):
+        for arguments in ({"url": "/"}, {}):
+            self.new_world()
+            self.server("d", "uvicorn app:app --reload", **arguments)
+            hang = "0.1 say Reloading...\nShutting down\nWaiting for connections to close. ; 0.1 serve / 0"
+            self.assertLess(self.edit("a.py", hang, "Still busy: d.").seconds, 10)
+            self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
+
+    def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
+        self.world.start("d", "nodemon worker.js", timeout=1)
+        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", NO_REACTION, "printed no result")
+
+    def test_an_edit_to_dot_env(self):
+        self.tsc()
+        self.server("api", "python -m uvicorn app:app --reload", url="/")
+        self.edit(".env a.ts", "0.1 types.say Found 0 errors.", "Not checked: api.", "from before .env")
+        self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+
+    def test_a_site_is_asked_for_its_page(self):
+        self.next()
+        broken = "web.serve / 500 Error: Expression expected"
+        self.edit("lib.ts", f"0 {broken} ; 0.1 web.say ✓ Compiled", "Errors in web.", "GET /: 500", "Expression")
+        self.edit("b.ts", "0 web.serve / 500 GET / 500 in 9ms", "Errors in web.", "Expression")
+        self.assertIn("broken (GET /: 500)", self.world.call("list"))
+        self.world.play("0 web.say Error: Expression expected\nGET / 500 in 9ms", 1)  # the agent's curl
+        self.edit("lib.ts", "0 web.serve / 200", SETTLED, "GET /: 200", absent="Expression|Notice")
+        self.edit("app/cart/page.tsx", "0 web.serve /cart 500 TypeError: no cart", "Errors in web.", "GET /cart: 500")
+        self.edit("app/cart/page.tsx", "0 web.serve /cart 200", SETTLED, "GET /cart: 200")
+        self.world.requests.clear()
+        self.edit("", "0 web.say GET /secret 200", NO_REACTION)
+        self.assertEqual(self.world.requests, [])
+
+    def test_a_page_that_cannot_be_asked_for_is_not_checked_until_someone_has(self):
+        for page, timeline, route, visit in (
+            ("app/(shop)/item/[id]/page.tsx", "", "/item/[id]", "/item/7"),
+            ("app/account/page.tsx", "0 web.serve /account 307", "/account", "/account"),
+            ("pages/docs/[...all].tsx", "", "/docs/[...all]", "/docs/a/b"),
+        ):
+            self.new_world()
+            self.next()
+            self.tsc()
+            self.edit(page, timeline, NO_REACTION, f"has not served {route} since")
+            self.edit("a.ts", "0.1 types.say Found 0 errors.", "Not checked: web.")
+            self.edit("a.ts", f"0.1 types.say Found 0 errors. ; 0.5 web.say GET {visit} 200 in 5ms", SETTLED)
+
+    def test_a_site_behind_a_login_is_not_checked(self):
+        self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
+        self.edit("a.rb", "0 serve / 302", NO_REACTION, "GET /: 302", "served no page")
+
+    def test_a_built_site_does_not_load_on_request(self):
+        self.server("d", "npm start", "> next start\nNext.js 16.0\n- Local:", url="/")
+        self.edit("app/page.tsx", "", NO_REACTION, "runs code from before")
+
+    def test_vite_is_asked_for_the_file_that_its_error_names_until_that_passes(self):
+        self.world.save("a.ts")
+        error = f"[vite] Pre-transform error: Unexpected token\n  File: {self.world.folder}/a.ts"
+        self.world.play(seconds=1)
+        self.server("d", "npx vite", f"VITE v8 ready\n{error}\n\n➜  Local:")
+        self.edit("", f"0 serve /@fs/a.ts 500 {error}", "Errors in d.", "GET /a.ts: 500", "Unexpected token")
+        self.edit("b.ts", "0.1 say [vite] page reload b.ts", "Errors in d.", "Unexpected token")
+        self.edit("a.ts", "0 serve /@fs/a.ts 200", SETTLED, absent="Unexpected|GET /a.ts")
+        self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", "Errors in d.", "GET /src/Lazy.vue: 500")
+
+    def test_vite_is_given_time_to_compile_what_a_page_imports(self):
+        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
+        self.edit("a.ts", "2.55 work 2 ; 4.5 say [vite] Pre-transform error: no", "Errors in d.", "logged an error")
+
+    def test_an_apis_edit_can_break_the_site_in_front_of_it(self):
+        self.next()
+        self.server("api", "python -m uvicorn app:app --reload", port=81, url="/")
+        reload = "0.1 api.say Reloading...\nstartup complete"
+        self.edit("a.py", f"{reload} ; 0 web.serve / 500 TypeError: no price", "Errors in web.", "no price")
+        self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED, absent="price")
+
+    def test_a_request_that_failed_under_curl_is_not_taken_for_fixed(self):
+        for failure, request in (
+            (f'"GET /cart?id=1 HTTP/1.1" 500\n{TRACEBACK}', "GET /cart"),
+            (TRACEBACK, "a request"),
+        ):
+            self.new_world()
+            self.server("d", "uvicorn app:app --reload", url="/")
+            self.world.play(f"2 say {failure}", 3)
+            reload = "0.1 say Reloading...\nstartup complete"
+            self.edit("a.py", reload, NO_REACTION, f"{request} failed before the edit", absent="pear")
+            self.edit("a.py", reload, SETTLED)
+        self.assertEqual(set(self.world.requests), {"80/"})
+
+    def test_a_waits_url_that_failed_is_repeated_until_it_passes_or_the_daemon_is_restarted(self):
+        self.server("d", "node app.js", restart_on_edit=True)
+        self.world.boots["d"] += " ; 0 serve /cart 500"
+        self.assertFails(self.wait("0 serve /cart 500", "d", url="/cart"), "wait for daemon d failed")
+        self.edit("", "", "Errors in d.", "GET /cart: 500")
+        self.edit("app.js", "", "Errors in d.", "GET /cart: 500")
+        self.world.call("restart", "d")
+        self.edit("", "", NO_REACTION, absent="cart")
+
+    def test_an_error_that_a_server_lives_with_breaks_nothing(self):
+        self.server("d", "nodemon app.js", "ERROR redis is down\nlistening", url="/")
+        self.edit("a.js", "0.1 say restarting\nERROR redis is down\nlistening", SETTLED, absent="redis")
+        self.edit("a.js", "0.1 say restarting\nERROR no such table\nlistening", "Errors in d.", "no such table")
+
+    def test_a_possible_error_is_shown_and_decides_nothing(self):
+        self.world.start("d", "python worker.py", timeout=0)
+        refused = "could not connect to Redis at localhost:6379: Connection refused"
+        self.edit("", f"0 say {refused}" + "".join(f"\nstep {n}" for n in range(9)), NO_REACTION, "possible", refused)
+        self.assertOk(self.wait(f"0 say {refused}", "d"), "New output", "Possible error at line 11")
+
+    def test_a_new_client_gets_the_present_state_and_no_history(self):
+        for name in "abcdef":
+            self.tsc(name)
+        self.edit("a.ts", " ; ".join(f"0.1 {name}.say {TS_ERROR}" for name in "abcdef"), "Errors in a, b, c, d, e, f.")
+        self.edit("a.ts", " ; ".join(f"0.1 {name}.say Found 0 errors" for name in "abcd"), "Errors in e, f.")
+        self.edit("", "0 a.say ERROR in a job", "Errors in a, e, f.")
+        reply = self.edit("", "", "Errors in e, f.", "No news from a, b, c, d.", client=self.world.client())
+        self.assertEqual(reply.texts, [TS_ERROR] * 2)
+
+    def test_what_is_an_edit(self):
+        self.world.save("a.ts lib/b.ts gone/c.ts")
+        self.world.play(seconds=1)
+        self.world.start("d", timeout=1)
+        folder = Path(self.world.folder)
+        self.edit("node_modules/a.js .cache/a.py a.log dist/a.js public/index.html", "", NO_REACTION, absent="Changed")
+        self.edit("src/logs/page.tsx public/index.php", "", NO_REACTION, "src/logs/page.tsx", "public/index.php")
+        (folder / "a.ts").rename(folder / "z.ts")
+        (folder / "lib").rename(folder / "moved")
+        shutil.rmtree(folder / "gone")
+        self.edit("", "", NO_REACTION, "a.ts", "z.ts", "lib/b.ts", "moved/b.ts", "gone/c.ts")
+        self.world.save("z.ts", ahead=9999)
+        self.edit("", "", NO_REACTION, "Changed: z.ts")
+        self.edit("", "", NO_REACTION, absent="Changed")
+
+    def test_the_rest_of_the_repository_is_looked_at_and_a_look_that_is_cut_short_says_so(self):
+        self.world.save(".git/HEAD web/a.ts shared/b.ts")
+        self.world.play(seconds=1)
+        self.world.start("d", "tsc --watch", workdir=os.path.join(self.world.folder, "web"), timeout=1)
+        self.edit("shared/b.ts", "0.1 say Found 0 errors", SETTLED, absent="Could not see")
+        self.world.module.MAX_FILES = 2
+        self.edit("web/a/b.ts web/c.ts web/d.ts", "", NO_REACTION, "Could not see all the files")
+
+    def test_a_watcher_that_ends_its_first_round_with_errors_has_started(self):
+        boot = f"1 say {TS_ERROR}\n\nFound 1 error. Watching for file changes."
+        for name, pattern in (("a", "Watching"), ("b", "TS1")):
+            reply = self.world.start(name, "tsc --watch", boot, wait_for=pattern)
+            self.assertRegex(reply, r"^Daemon started successfully: pid \d+\n(?s:.*)TS1")
+        self.assertFails(self.world.start("c", "nodemon", f"1 say {CRASH}", wait_for="ready|error"), "failed to start")
+
+    def test_a_debuggers_port_is_not_asked_and_a_databases_is_no_url(self):
+        boot = "0 listen 9229 ; 0.05 say Debugger listening on ws://127.0.0.1:9229/a ; 1 listen 9300"
+        self.assertOk(self.world.start("d", "node --inspect", boot, url="/"), "Daemon started", "9229 (debugger)")
+        self.assertEqual(self.world.requests[-1], "9300/")
+        self.assertOk(
+            self.world.start("db", "docker", "0 listen 5432"), "Daemon started", "listening on 127.0.0.1:5432"
+        )
+
+
 class EditTest(PatientTest):
     """The wait with no name."""
 
@@ -1945,59 +2277,61 @@ class EditTest(PatientTest):
         self.start(IDLE, "job", until_exit=True, timeout=0)
         puppets["api"].print("reloaded\n")
         puppets["web"].print("page reload a.ts\n")
-        reply = self.working(puppets["tsc"], "time.sleep(1); print('a.ts(1,2): error TS1: no')")
-        self.assertOk(reply, "Errors in tsc.\nFrom tsc:\n  1: a.ts", "api:\n  1: reloaded", "web:\n  1: page reload")
+        reply = self.working(puppets["tsc"], f"time.sleep(1); print('Watching\\n{TS_ERROR}')")
+        self.assertOk(reply, "Errors in tsc.\nFrom tsc: 1 error\n  2: a.ts", "api:\n  1: reloaded", "web:\n  1: page")
         self.assertRegex(reply, r"\nNo news from quiet. Not waited for: job, .*$")
-        self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\n", "url", "tsc (still has an error")
-        self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), "All settled; no new")
+        Path(self.folder, "a.ts").touch()
+        self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), SETTLED, "a.ts")
         self.assertNotIn("error", self.call("list"))
 
-    def test_a_failed_ending_is_an_error_and_is_told_once(self):
+    def test_a_failed_ending_is_an_error_until_the_daemon_is_stopped(self):
         reply = self.working(self.puppet(), "print('bye', flush=True); os._exit(3)")
         self.assertOk(reply, "Errors in d.", "1: bye", "exit code 3")
         self.assertNotIn("Notice", reply)
-        self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\nNo daemons running")
+        self.assertOk(self.wait(), "Errors in d.", 'since line 1, "bye"')
+        self.call("stop")
+        self.assertOk(self.wait(), NO_REACTION + "\nNo daemons running")
 
-    def test_routine_is_no_reaction_but_a_regular_result_is(self):
-        puppet = self.puppet()
-        puppet.run(beating("heartbeat {n}", 0.3))
-        until(lambda: self.call("logs").since > 6)
-        self.assertOk(self.wait(), "No daemon reacted")
-        self.assertOk(self.wait("d", timeout=2), "No new output", "heartbeat")
-        for _ in range(4):
-            self.assertOk(self.working(puppet, "print('built in 5 ms')"), "All settled", "built in 5 ms")
+    @needs_port_owners
+    def test_a_real_server_is_restarted_after_an_edit_and_asked_again(self):
+        app = Path(self.folder, "app.py")
+        app.write_text("import os, sys, time" + WEB)
+        self.start([sys.executable, "-S", "app.py", free_port()], url="/", restart_on_edit=True)
+        app.write_text("import no_such_module")
+        self.assertOk(self.wait(), "Errors in d.", "no_such_module")
+        app.write_text("import os, sys, time" + WEB)
+        self.assertOk(self.wait(), SETTLED, "GET /: 200; restarted")
+
+    @linux_only
+    def test_a_daemons_language_is_that_of_its_processes(self):
+        os.symlink(shutil.which("sleep"), Path(self.folder, "postgres"))
+        self.start(["./postgres", "99"], "db", timeout=0)
+        self.start(["env", *IDLE], timeout=0.5)
+        Path(self.folder, "jobs.py").touch()
+        self.assertOk(self.wait(), NO_REACTION, "From d: runs code from before jobs.py", "No news from db.")
 
     def test_bytes_that_change_no_text_are_no_reaction(self):
         puppet = self.puppet()
         puppet.print("watching")
         until(lambda: self.call("logs").texts)
-        self.assertOk(self.working(puppet, r"print(end='\x1b[?25l\rwatching\x1b[0m')"), "No daemon reacted")
-        self.assertOk(self.working(puppet, r"print('line\n' * 99, end='\x1b[0m')"), "All settled")
-        self.assertOk(self.wait(timeout=0), "No daemon reacted")
+        reply = self.working(puppet, r"print(end='\x1b[?25l\rwatching\x1b[0m')", "d", timeout=2)
+        self.assertOk(reply, "No new output")
+        self.assertOk(self.working(puppet, r"print('line\n' * 99, end='\x1b[0m')", "d"), "New output")
+        self.assertOk(self.wait("d", timeout=0), "No new output")
 
     def test_an_error_that_a_short_read_passed_over_still_counts(self):
         self.say(self.puppet(), "".join(f"ERROR {'a' * n}\n" for n in range(1, 150)) + "ok\n")
         self.assertEqual(self.call("logs", tail=1).texts, ["ok"])
         shown = set()
         until(lambda: shown.update((reply := self.wait(timeout=0)).lines) or not reply.startswith("Errors in d."))
-        self.assertEqual(len(shown), 150)
-
-    def test_a_changed_file_that_nothing_took_up_is_named(self):
-        self.puppet()
-        for name in ("node_modules/a.js", ".cache/a.py", "notes.log", "app/main.go"):
-            path = Path(self.folder, name)
-            path.parent.mkdir(exist_ok=True)
-            path.touch()
-            os.utime(path, (time.time() + 1,) * 2 if name == "app/main.go" else (time.time() + 2,) * 2)
-        self.assertOk(self.wait(), "No daemon reacted", "main.go was changed after d", "daemonize_restart")
-        self.assertOk(self.wait("d", timeout=0), "No new output", "main.go was changed")
+        self.assertEqual(len(shown), 149)
 
     def test_the_news_of_many_fits_one_reply_and_none_is_lost(self):
         names = [f"{n}{'語' * 127}" for n in range(6)]
         for name in names:
             self.puppet(name).run("for n in range(9): print('ERROR', chr(65 + n) * 900)")
         told = set()
-        until(lambda: told.update(re.findall(r"(?m)^From (\d語+):\n.*\n?.*ERROR", self.wait())) or len(told) == 6)
+        until(lambda: told.update(re.findall(r"(?m)^From (\d語+):.*\n.*\n?.*ERROR", self.wait())) or len(told) == 6)
 
     def test_conditions_need_a_name(self):
         self.assertFails(self.wait(wait_for="ready"), "invalid name parameter")
@@ -2032,7 +2366,7 @@ class NamedWaitTest(PatientTest):
         send_signal(pid, signal.SIGSTOP)
         until(lambda: "suspended" in self.call("list"))
         self.assertOk(self.wait("d", port=port), f"Port {port} is open", "suspended")
-        self.assertOk(self.wait(), "No daemon reacted", "d (suspended")
+        self.assertOk(self.wait(), "No daemon reacted", "d: suspended")
 
 
 class StartVerdictTest(PatientTest):
@@ -2046,7 +2380,7 @@ class StartVerdictTest(PatientTest):
     @needs_port_owners
     def test_a_port_that_opens_before_the_app_fails_is_no_success(self):
         for name, (then, part) in enumerate(
-            (("sys.exit(3)", "exit code 3"), ("print('ImportError: no'); time.sleep(99)", "last output is an error"))
+            (("sys.exit(3)", "exit code 3"), (f"print({TRACEBACK!r}); time.sleep(99)", "last output is an error"))
         ):
             for conditions in ({}, {"port": free_port()}):
                 code = listening(conditions.get("port", 0)).replace("time.sleep(99)", busy(0.7) + then)
