@@ -46,7 +46,7 @@ import threading
 import time
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import Enum, IntEnum
 from functools import cached_property, lru_cache, partial
@@ -418,11 +418,12 @@ def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NE
 #   fine       none of these, whatever later rows say
 #
 #   loud       a fault even behind a harmless level, where others are mere mentions (see `HARMLESS`)
-#   sequel     joins the error just before it, of which it is the consequence
+#   sequel     only reports a failure: it joins the error before it, or else brings the lines before it
 #   exception  makes the best headline of its error
 #   python     of a trace that names its exception last
 #   level      begins a record, even where it looks like a detail of the one before
-#   tally      counts failures whose own shapes we may not know
+#   tally      counts failures, so the work has run to its end
+#   clash      over a port, which is no matter if the program goes on to serve
 #   exit       of a process, so the same line again is another error
 #   wide       is looked for in the whole line, and not only in its start
 #   request    an access line, which breaks no silence. With 5xx, of one that failed
@@ -464,10 +465,15 @@ a fault at a harmless level: sure loud
     > WARNING: DATA RACE
     > INFO exited: worker (exit status 1; not expected)
 a runner giving up: sure sequel result
-    «npm error|npm ERR!|ELIFECYCLE|Command failed|app crashed|BUILD FAIL|Build failed|build failed|ompilation failed
-    |ERR_PNPM|Failed running|make: ***|]: ***|could not compile|aborting due to|ninja: build stopped|ld returned»
+    «npm error|npm ERR!|ELIFECYCLE|Command failed|app crashed|BUILD FAIL|ERR_PNPM|Failed running
+    |make: ***|]: ***|could not compile|aborting due to|ninja: build stopped|ld returned»
     > [nodemon] app crashed - waiting for file changes before starting...
     > make[1]: *** [Makefile:2: all] Killed
+work that has failed: sure sequel result
+    (?i)(?:\b(build(?:ing)?|bundling|compil\w+|re(?:build|load|start)|transform|generation) (?:has )?)?(?<!\b0 )
+    «failed»(?(1)| (?:to )?(?:re)?(?:build|bundle|compile|apply)\b)
+    > iOS Bundling failed 16ms index.js
+    > Hot reload: failed to apply the changes
 Maven's advice: sure sequel
     ^«[ERROR]»(?:$|  | To see | Re-run | For more | After correcting | \[Help | -> )
     > [ERROR] Re-run Maven using the -X switch to enable full debug logging.
@@ -492,13 +498,23 @@ an exception by its namespace: sure exception
 an exception in Elixir: sure exception
     ^«** (»[\w.]+[) ]
     > ** (RuntimeError) no pears
+an uncaught exception: sure loud exception
+    «Uncaught |Unhandled »(?:\(in promise\) )?\w*(?:Error|Exception)\b
+    > [1:1:0101/120000.000:INFO:CONSOLE(2)] "Uncaught TypeError: no cart", source: http://localhost/a.js (2)
 a crash: sure
-    «panicked at|panic serving|Exception in |Uncaught |Unhandled |unhandled exception|Segmentation fault|core dumped
-    |Errno::|[Errno |terminate called|What went wrong|out of memory|Type error|yntax error|Parse error| aborted!
-    |Compilation error|Error response from|EXCEPTION CAUGHT»
+    «panicked at|panic serving|Exception in |Uncaught |core dumped|Errno::|[Errno |terminate called|What went wrong
+    | aborted!|Error response from»
     > thread 'main' panicked at src/main.rs:4:17:
     > * What went wrong:
-a port in use: sure
+a crash in any case: sure
+    (?i)«unhandled exception|unhandled error|unhandled rej|unhandled promise|unhandled runtime|exception caught
+    |segmentation fault|out of memory|fatal error|type error|syntax error|parse error|compilation error
+    |failed assertion»(?!s? (?:handl|reporting))
+    > Fatal error opening the store. Exiting.
+a refused login: possible loud
+    (?i)«access denied for|authentication failed for»
+    > [Note] Access denied for user 'shop'
+a port in use: sure clash
     (?i)«address already in use|EADDRINUSE|port is already|in use by another»
     > That port is already in use.
 a level in capitals: sure level
@@ -550,7 +566,7 @@ a linker or a package manager: sure
     |could not be resolved to|not present in the lock file|No matching distribution|No matching version
     |version solving failed|No solution found|Unable to locate package|Could not find gem|no required module
     |missing go.sum entry|cannot load such file|No module named|Module not found|Cannot find module
-    |Failed to compile|Failed to resolve import|error while loading shared|CMake Error|An error occurred while»
+    |Failed to resolve import|error while loading shared|CMake Error|An error occurred while»
     > main.c:(.text+0x15): undefined reference to `total'
     > Your requirements could not be resolved to an installable set of packages.
 a missing program: sure
@@ -571,7 +587,7 @@ a place in Rust's form: frame
     > --> src/main.rs:3:12
 prose: possible
     (?:^|[\]:#!>|*-] +|[AP]M |\d )«Failed |Cannot |Can't |Could not |Couldn't |Unable to |Error |An error »
-    (?!handl|report|track|logg|log\b|code|pages?\b|rate|[=:(\d])
+    (?!(?<=rror )(?:handl|report|track|logg|log\b|code|pages?\b|rate)|[=:(\d])
     > Failed to fetch the prices
     > Error starting the agent
 prose in lower case: possible
@@ -619,11 +635,20 @@ a result: fine result
 HARMLESS = (  # before a fault's word, this makes it a mere mention
     r"\b(?:INFO?|DEBUG|DBG|TRACE|WARN(?:ING)?|WRN|NOTICE|PASS(?:ED)?|LOG)\b|[✓✔√⚠]|^ok \d|^<[wi]>|^w: |\[404\]: "
     r"|(?i:warn(?:ing)?|info|debug|note|notice|hint|help|deprecated|pass)(?: [A-Z]+\d+)? *(?:[:\])]|- )"
-    r"|^(?:warn(?:ing)?|info) |^(?:> *)?\d+ *[|│┃]"
+    r"|^(?:warn(?:ing)?|info) |^(?:> *)?\d+ *[|│┃]|\b(?:INSERT INTO|SELECT|UPDATE|Parameters:) "
 )
 QUIET_HEADER = r"(?:warn|info|dbug|trce): \S+$|\s*⚠ +\S+$|WARNING in \S"  # a level on the line above its message
 NO_TRACE = r"(?i)warning:|deprecat|^\s*Trace\b|console\.|\b(?:info|debug|note)\b"  # frames that follow tell no error
 WILL_RETRY = r"(?i)\b(?:retrying|will (?:be )?retr|retry in|trying again|reconnecting)"
+NOISE = (  # at an error's level, but about a client, or a browser's own, or a value in a record
+    r"(?i)favicon|/\.well-known/|apple-touch|\.map\b.* (?:not found|failed)|\b404 not found|`/\S*' not found"
+    r"|no route matches|bad request (?:syntax|version|line)|malformed request|tls handshake|invalid http request"
+    r"|(?:client|prematurely) (?:closed|disconnected|aborted)|:error:\S+\.(?:cc|mm)[:(]|\b(?:gtk|glib|mesa|libva)\b"
+    r"|^\s{4,}\"?[a-z]\w*\"?: .*,$"
+)
+ADVICE = (
+    r"(?i)\s*(?:did you mean|to (?:fix|resolve)|try |please |run [`'\"]|you (?:can|may|might|should|need)|make sure)"
+)
 REQUEST_PATH = r"(?:\b(GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS)|^\[\d+\]) +\"?(?:https?://[^/\s]+)?(/[^\s\"?]*)"
 NEW_RECORD = r"\W*(?:INFO|DEBUG|WARN(?:ING)?|LOG|(?:\S+ )?(?:warn|warning|info|debug)[:\]])"
 PLACE = r"\s*(?:#\d+ |(?:# |❯ .*|\([\w .]+\) )?\S+:\d+(?::\d+)?(?::? ?\w*$|: in | \+0x|: \S+/\d))"  # frames, in a trace
@@ -984,8 +1009,8 @@ class Talk:
 # ======================================================================================
 
 
-def fold_frames(rows: list[Row], entries: dict[int, Entry], keep: int = 0) -> list[Row]:
-    """Fold each run of library frames, with their source lines, to one remark. Line `keep` stays."""
+def fold_frames(rows: list[Row], entries: dict[int, Entry], keep: Container[int] = ()) -> list[Row]:
+    """Fold each run of library frames, with their source lines, to one remark. The lines in `keep` stay."""
     library = [False] * len(rows)
     margin = NEVER  # lines indented further than this belong to the library frame above them
     for index, row in enumerate(rows):
@@ -1000,7 +1025,7 @@ def fold_frames(rows: list[Row], entries: dict[int, Entry], keep: int = 0) -> li
             library[index] = True
         else:
             margin = NEVER
-    library = [is_library and not row.first <= keep <= row.last for is_library, row in zip(library, rows)]
+    library = [is_library and row.first not in keep for is_library, row in zip(library, rows)]
     folded: list[Row] = []
     for index, row in enumerate(rows):
         if index and library[index] and library[index - 1]:
@@ -1019,7 +1044,7 @@ class Block:
         head = self.entries[0] if re.match(NUMBERED_TEST, self.entries[0].message) or not self.faults else first
         self.margin = indent(head.message)  # what is indented further belongs to it
         self.cause_margin = -1  # Python names the exception last, on the first line back at this indent
-        self.is_traced = False
+        self.is_traced = self.has_gone_on = False
         # A trace is an error, whatever its message looks like.
         self.is_bare_trace = not self.faults and head is not first and not re.search(NO_TRACE, head.message)
         self.note_trace(first)
@@ -1031,7 +1056,7 @@ class Block:
             said = [index for index, entry in enumerate(above) if entry.message]
             is_logged = any(re.match(r"\s*console\.", entry.message) for entry in above)  # Jest says from where
             return above[said[-1] :] if said and not is_logged and "python" not in tags else []
-        if "tally" in tags:
+        if "sequel" in tags:
             return list(takewhile(lambda entry: entry.shape is PLAIN, above[::-1]))[::-1]
         if above and tags & {"exception", "python"} and re.search(r"\bWARN", above[-1].message):
             return above[-1:]
@@ -1065,11 +1090,13 @@ class Block:
         if shape.grade == "frame" or re.match(PLACE, text):  # Go gives each place a line before it
             return strays < 2 and (not strays or not self.is_traced)
         is_inside = strays < 2 and indent(text) > self.margin + 1
-        return is_inside or (not strays and previous.endswith((":", "aborted!", "═")))
+        return is_inside or (not strays and (previous.endswith((":", "aborted!", "═")) or bool(re.match(ADVICE, text))))
 
     def add(self, entry: Entry) -> bool:
         """Returns whether the block goes on."""
         text, shape = entry.message, entry.shape
+        if "clash" in self.first.shape.tags and "result" in shape.tags and "://" in text:
+            self.has_gone_on = True
         # Nothing tells a rebuild's first words from more of the last one's error, but the pause before them.
         is_later = entry.at > self.entries[-1].at + PAUSE and shape.grade != "frame" and self.cause_margin < 0
         is_record = shape.grade == "fine" and (shape.tags & {"reload", "request"} or re.match(NEW_RECORD, text))
@@ -1104,12 +1131,15 @@ class Error:
         self.is_5xx = any("5xx" in fault.shape.tags for fault in faults)
         self.is_bare_status = self.is_5xx and first == last
         self.cause = faults[-1].number  # a reply that shows this line has shown the error
-        self.headline = next((fault for fault in reversed(faults) if "exception" in fault.shape.tags), faults[0])
-        is_sure = block.is_traced or any(fault.shape.grade != "possible" for fault in faults)
-        self.is_sure = is_sure and not any(re.search(WILL_RETRY, entry.message) for entry in (entries[0], *faults))
+        telling = [fault for fault in faults if not re.search(NOISE, fault.message)] or faults
+        self.headline = next((fault for fault in reversed(faults) if "exception" in fault.shape.tags), telling[0])
+        is_sure = block.is_traced or any(fault.shape.grade != "possible" for fault in telling)
+        will_retry = any(re.search(WILL_RETRY, entry.message) for entry in (entries[0], *faults))
+        self.is_sure = is_sure and not (will_retry or block.has_gone_on or re.search(NOISE, self.headline.message))
+        places = [entry for entry in entries if entry.shape.grade == "frame" or re.match(PLACE, entry.message)]
         brief = ((e.number, e.text if e is self.headline else shorten(e.text, MAX_DETAIL_BYTES)) for e in entries)
         self.rows = fit(
-            fold_frames(fold_repeats(brief), {entry.number: entry for entry in entries}),
+            fold_frames(fold_repeats(brief), {entry.number: entry for entry in entries if len(places) > 1}),
             MAX_ERROR_BYTES,
             lambda row: (row.first not in (self.cause, self.headline.number), min(row.first - first, last - row.last)),
         )
@@ -1150,21 +1180,23 @@ class ErrorBook:
     def is_open(self) -> bool:
         return any(stream.block for stream in self.streams.values())
 
-    def read(self, entry: Entry, burst: Burst) -> None:
+    def read(self, entry: Entry, burst: Burst, request: Entry | None) -> None:
+        """`request` is the earlier line that says what a status is the answer to."""
         self.source = entry.program or self.source
         stream = self.streams.get(self.source) or self.streams.setdefault(self.source, Stream())
         last, stream.last, stream.error = stream.last, entry, None
         if entry.shape.is_fault and "loud" not in entry.shape.tags and not stream.block:
             entry = entry._replace(shape=PLAIN) if re.match(QUIET_HEADER, last.message) else entry
-        if stream.block and stream.block.add(entry):
-            return
-        self.file(self.source)
-        if entry.at > last.at + PAUSE:
-            stream.above.clear()
-        if entry.shape.is_fault or entry.shape.grade == "frame":
-            stream.block = Block(list(stream.above), entry, burst)
-        else:
-            stream.above.append(entry)
+        if not stream.block or not stream.block.add(entry):
+            self.file(self.source)
+            if entry.at > last.at + PAUSE:
+                stream.above.clear()
+            if entry.shape.is_fault or entry.shape.grade == "frame":
+                stream.block = Block(list(stream.above), entry, burst)
+            else:
+                stream.above.append(entry)
+        if request and stream.block and entry.shape.is_fault:  # with the last thing that it did
+            stream.block.entries = sorted({request, *list(stream.above)[-1:], *stream.block.entries})
 
     def enter(self, stream: Stream, errors: dict[int, Error]) -> None:
         """Put a program's open error last in `errors`, in place of its earlier occurrence."""
@@ -1231,6 +1263,7 @@ class Output:
         self.answered: deque[range] = deque(maxlen=MAX_PATHS)  # the lines that our requests have made it print
         self.served: dict[str, float] = {}  # when each path last gave more than a redirect or a refusal
         self.failing: dict[str, float] = {}  # each "METHOD PATH" whose latest status is a 5xx, and when
+        self.open_request: Entry | None = None  # whose status is yet to come, as in Rails
         self.born_at, self.first_save_at = time.monotonic(), NEVER
 
     @property
@@ -1302,11 +1335,20 @@ class Output:
         self.unfinished = line
         put_last(self.entries, number, entry, MAX_LINES)
         if is_finished:
-            self.book.read(entry, self.talk.burst_of(program))
-        if "request" in shape.tags and (request := re.search(REQUEST_PATH, entry.message)):
-            codes = re.findall(r"(?<![\w.:/])[1-5]\d\d(?![\w.])", message[request.end() :] + " " + message)
-            if codes and ("5xx" in shape.tags) == (codes[0] >= "500") == shape.is_fault:
-                self.note_status(request[1] or "GET", request[2], int(codes[0]))
+            self.book.read(
+                entry, self.talk.burst_of(program), self.read_request(entry) if "request" in shape.tags else None
+            )
+
+    def read_request(self, entry: Entry) -> Entry | None:
+        """Returns the line that named the request, if that was an earlier one."""
+        named = entry if re.search(REQUEST_PATH, entry.message) else self.open_request
+        request = re.search(REQUEST_PATH, named.message) if named else None
+        after_path = entry.message[request.end() :] if request and named is entry else ""
+        status = re.search(r"(?<![\w.:/])[1-5]\d\d(?![\w.:])", f"{after_path} {entry.message}")
+        self.open_request = None if status else named
+        if request and status and (status[0] >= "500") == entry.shape.is_fault:
+            self.note_status(request[1] or "GET", request[2], int(status[0]))
+        return None if named is entry else named
 
     def note_status(self, method: str, path: str, status: int) -> None:
         self.failing.pop(f"{method} {path}", None)
@@ -4477,7 +4519,8 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, result: Result | N
     start = log.within_reach(max(after, log.dropped), daemon.last)
     rescued = sorted(row for row in in_errors.values() if row.first <= start)
     lines = log.lines(max(start, rescued[-1].last if rescued else 0), daemon.last)
-    rows = rescued + fold_frames(fold_repeats(lines), daemon.output.entries, matched)
+    whole = {matched, *(row.first for row in in_errors.values() if row.repeats)}
+    rows = rescued + fold_frames(fold_repeats(lines), daemon.output.entries, whole)
     if match and not any(row.repeats and row.first <= matched <= row.last for row in rows):  # dropped, or overwritten
         rows = sorted([*rows, Row(matched, *match)])
     ranks = dict.fromkeys(in_errors, 2)
@@ -4594,7 +4637,14 @@ def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Baseline) -> 
         end.say(f"Error: it ended ({ending(daemon)}){'. Its last lines:' if last_words.rows else '.'}")
         end.show(last_words._replace(filtered=True))
     elif not errors:
-        return reply.say(NO_ERRORS, *end.lines, footer(daemon, log.total))
+        last_words = excerpt(daemon, max(daemon.after, since, log.total - FEW_LINES), MAX_NOTICE_BYTES // 3, FEW_LINES)
+        told = Told(daemon, () if query.grep else last_words.rows, filtered=True)
+        return (
+            reply.say(NO_ERRORS, "Its last lines:" if told.rows else "")
+            .show(told)
+            .extend(end)
+            .say(footer(daemon, log.total))
+        )
     room = reply.say("Daemon logs:").room - size([*end.lines, footer(daemon, log.total)]) - ONE_REMARK_BYTES
     shown = page_of_errors(errors, daemon, query, place, room)
     is_full = len(shown) < min(len(errors), query.tail) and query.since is None

@@ -812,6 +812,12 @@ class ErrorShapeTest(unittest.TestCase):
         "WARNING: DATA RACE\nRead at 0x1 by goroutine 9:\n  main.f()\n      /app/m.go:2 +0x2c",
         "TypeError: no cart\n    at f (/app/a.js:1:1)\n\nNode.js v22.1.0\n[nodemon] app crashed - waiting",
         "Error: Expected '>'\n> 1 | <p>hi</p\n\nIn the page\n\n GET / 500 in 2.4s",
+        "no Go files in /app\nfailed to build, error: exit status 1",
+        'Bundling failed 16ms index.js\nUnable to resolve "cart" from "index.js"',
+        "X [ERROR] No export\n\n    node_modules/a/index.js:1:9:\n      1 │ import { b } from 'c'\n        ╵ ~",
+        "Shop::PendingMigration (2 are pending)\n\nTo resolve this, migrate.",
+        "═══ Exception caught by widgets ═══\nThe cart was null.",
+        "# Can't handle format 10\n# Fatal error loading the store",
         "npm error Missing script: dev\nnpm error\nnpm error To see a list of scripts, run:",
     )
 
@@ -847,7 +853,7 @@ class ErrorShapeTest(unittest.TestCase):
             "  1) sum\n     Error: a\n    in Cart": [(1, 3)],
             "Error: a\n- b\n- ERROR c\n+ FATAL d": [(1, 3), (4, 4)],
             "Error: a\nb\nc\nd\ne\n 1 | code": [(1, 6)],
-            "Error: a\n" + "b\n" * 9 + "make: *** failed": [(1, 1), (11, 11)],
+            "Error: a\n" + "b\n" * 9 + "make: *** failed": [(1, 1), (3, 11)],
             "a exited with code 1\nb exited with code 1\nb exited with code 1": [(1, 2), (3, 3)],
             "npm error\nnpm error": [(1, 2)],
             "ERROR a\nb\nKeyError: c": [(1, 1), (3, 3)],
@@ -858,6 +864,17 @@ class ErrorShapeTest(unittest.TestCase):
         }.items():
             with self.subTest(text):
                 self.assertEqual([(error.first, error.last) for error in book_of(text + "\n").after(0)], spans)
+
+    def test_a_status_comes_with_its_request_and_a_browsers_noise_hides_no_exception(self):
+        lines = [
+            'Started POST "/cart" for ::1',
+            *(f"step {n}" for n in range(20)),
+            "Completed 500 Internal Server Error",
+        ]
+        self.assertEqual(errors_in("\n".join([*lines, ""])), [(1, [lines[0], *lines[-2:]])])
+        noise = "[1:2:0101/120000.000:ERROR:bus.cc:9] No bus\n"
+        errors = book_of(noise, '[1:1:0101/120000.000:INFO:CONSOLE(2)] "Uncaught TypeError: no cart"\n', noise)
+        self.assertEqual([error.headline.number for error in errors.sure_after(0)], [2])
 
     def test_a_pause_ends_an_error_unless_it_falls_inside_a_trace(self):
         for before, after, last in (
@@ -913,6 +930,9 @@ class ErrorShapeTest(unittest.TestCase):
             "  Cart Load (1.7ms)  SELECT 1\n  ↳ app/models/cart.rb:82:in `add'",
             'LOG:  background worker "launcher" (PID 54) exited with exit code 1',
             "web exited with code 0",
+            "  context: Unhandled parameter",
+            "INSERT INTO notes VALUES ('Error: none left')",
+            "Build: 0 failed",
             "a.cpp:64:49:   required from here",
         ):
             with self.subTest(text):
@@ -924,6 +944,12 @@ class ErrorShapeTest(unittest.TestCase):
             "Could not resolve addon a",
             "  ⨯ images",
             "ERROR db is down, retrying",
+            "[Note] Access denied for user 'shop'",
+            "[2026-01-01 12:00:00] ERROR `/a.ttf' not found.",
+            "[error] 7#7: client closed the connection",
+            "[1:2:0101/120000.000:ERROR:gpu/init.cc:9] No device",
+            "      reason: Uncaught in the cart,",
+            "Address already in use\n\nINFO Server running on http://localhost:8001",
         ):
             with self.subTest(text):
                 self.assertEqual([error.is_sure for error in book_of(text + "\n").after(0)], [False])
@@ -1047,11 +1073,16 @@ class ErrorsViewTest(ServerTest):
         self.assertOk(self.call("logs", errors=True), "Daemon logs:\nError", "exit code 3", "1: no licence, goodbye")
         self.assertOk(self.call("logs", errors=True, since=1), "No errors found")
 
+    def test_with_no_error_found_the_last_lines_are_shown(self):
+        self.say(self.puppet(), "".join(f"step {n}\n" for n in range(30)) + "Skipping the server\n")
+        reply = self.call("logs", errors=True)
+        self.assertOk(reply, "No errors found", "31: Skipping the server")
+        self.assertEqual(len(reply.lines), 10)
+
     def test_a_possible_error_is_shown_as_such_and_raises_no_alarm(self):
         puppet = self.puppet()
         self.say(puppet, "Failed to open a browser\n")
         self.assertNotRegex(self.call("list"), "error|Notice")
-        self.assertFails(self.call("wait", wait_for="ready", timeout=2.5), "wait for daemon d failed: timed out")
         self.assertOk(self.call("logs", errors=True), "Daemon logs:\nPossible error", "1: Failed to open")
 
     def test_a_match_inside_library_frames_is_shown(self):

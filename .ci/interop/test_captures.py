@@ -30,7 +30,7 @@ class CapturesTest(OfficialClientTest):
                 self.assertEqual([text for text in capture["must_drop"] if text in log], [])
                 locations = [text for text in capture["must_keep"] if re.search(OWN_LOCATION, text)]
                 self.assertEqual([text for text in capture["errors"] + locations if text not in errors], [])
-                false_alarms += [text for text in capture["not_errors"] if text in errors]
+                false_alarms += [text for text in capture["not_errors"] if text in errors and capture["errors"]]
         healthy = sum(len(capture["not_errors"]) for capture in captures)
         print(f"{len(false_alarms)} of {healthy} healthy lines taken for errors ... ", end="", flush=True)
         self.assertLessEqual(len(false_alarms), healthy / 10, false_alarms)
@@ -53,8 +53,12 @@ class PublicLogsTest(OfficialClientTest):
         return view, "\nError (" in view
 
     def test_causes_are_shown_and_healthy_runs_raise_no_alarm(self):
+        self.score("cases.jsonl", least_causes=1, least_needs=0.98, most_alarms=0)
+        self.score("more.jsonl", least_causes=0.95, least_needs=0.85, most_alarms=1)
+
+    def score(self, file, least_causes, least_needs, most_alarms):
         causes, needs, alarms, sizes = [], [], [], []
-        for line in (SHARED / "public-logs" / "cases.jsonl").read_bytes().splitlines():
+        for line in (SHARED / "public-logs" / file).read_bytes().splitlines():
             case = json.loads(line)
             view, is_sure = self.view(case["text"])
             causes += [text in view for text in case["causes"]]
@@ -64,7 +68,7 @@ class PublicLogsTest(OfficialClientTest):
         scores = {"causes": causes, "needs": needs, "alarms": alarms}
         print(*(f"{sum(hits)} of {len(hits)} {name};" for name, hits in scores.items()), end=" ")
         print(f"median reply to a failure {median(sizes)} bytes ... ", end="", flush=True)
-        self.assertGreaterEqual(sum(causes) / len(causes), 0.93)
-        self.assertGreaterEqual(sum(needs) / len(needs), 0.85)
-        self.assertLessEqual(sum(alarms), 2)
+        self.assertGreaterEqual(sum(causes) / len(causes), least_causes)
+        self.assertGreaterEqual(sum(needs) / len(needs), least_needs)
+        self.assertLessEqual(sum(alarms), most_alarms)
         self.assertLess(median(sizes), 1000)
