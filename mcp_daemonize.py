@@ -805,6 +805,7 @@ LOADS_ON_REQUEST = {  # by their banners. What these print at a save proves noth
     "Phoenix": r"\bRunning \S+\.Endpoint with",
 }
 SERVES_A_BUILD = r"\b(?:next (?:start|build)|(?:vite|astro|nux[ti]) preview)\b"  # with the same banners
+RUNS_A_BUILD = r"\b(?:dist|build|out)[/\\]\S*\.[cm]?js\b"  # which another daemon may still be writing
 DEBUGGER_PORT = r"(?i)(?:\bdebugger (?:listening|can attach)|devtools listening|dt_socket).{0,60}?: ?(\d{2,5})\b"
 
 
@@ -853,6 +854,7 @@ class Burst:
         self.is_reload, self.is_in_reload = "reload" in first.shape.tags, is_in_reload
         self.done_before = self.done = done  # the latest line which showed that a piece of work was over
         self.has_result = self.has_failed = False  # the latter by its own account: a tally, a diagnostic, an exit
+        self.result_at = first.at  # when it, or the reload that it begins, last had one
         self.previous = first.number  # where the round before began, if this begins one
 
     def __lt__(self, other: Burst) -> bool:
@@ -881,7 +883,7 @@ class Talk:
         self.saves = [-NEVER]  # the times of the edits that we know of, in order
         self.sites: dict[str, Site] = {}  # by program
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port; or "debugger"
-        self.is_watcher = self.serves_a_build = self.logs_requests = self.is_full_screen = False
+        self.is_watcher = self.serves_a_build = self.runs_a_build = self.logs_requests = self.is_full_screen = False
 
     @staticmethod
     def key(text: str) -> str:
@@ -890,6 +892,7 @@ class Talk:
     def read_banner(self, text: str, program: str = "") -> None:
         self.is_watcher = self.is_watcher or bool(re.search(WATCHES, text))
         self.serves_a_build = self.serves_a_build or bool(re.search(SERVES_A_BUILD, text))
+        self.runs_a_build = self.runs_a_build or bool(re.search(RUNS_A_BUILD, text))
         for kind, banner in LOADS_ON_REQUEST.items():
             if not self.serves_a_build and re.search(banner, text):
                 self.sites.setdefault(program, Site(kind))
@@ -934,6 +937,8 @@ class Talk:
             burst.done = entry.number if "result" in tags else burst.done
             burst.has_result = burst.has_result or "result" in tags
             burst.has_failed = burst.has_failed or ("result" in tags and entry.shape.is_fault)
+            for work in (burst, *recent):
+                work.result_at = entry.at
             self.reloads = {whose: reload for whose, reload in self.reloads.items() if reload not in reloads}
             for reload in recent:
                 self.begin_round(reload)
@@ -2587,6 +2592,10 @@ class Files:
         self.folders = {folder: known for folder, known in self.folders.items() if folder.startswith(roots)}
         return {path: time.monotonic() - time.time() + at for path, at in self.edits.items()}, unseen
 
+    def paths(self, in_folders: str) -> list[str]:
+        folders = [item for item in list(self.folders.items()) if re.search(in_folders, item[0])]
+        return [os.path.join(folder, name) for folder, (listing, _) in folders for name in listing if listing[name]]
+
     def walk(self, root: str, since: float, seconds: float) -> bool:
         waiting = deque([(root, since, False)])
         while waiting and self.room > 0 and time.monotonic() < self.began + seconds:
@@ -3868,15 +3877,43 @@ def named_files(error: Error, daemon: Daemon) -> list[str]:
     return [path for path in paths if daemon.below(path) and not re.search(LIBRARY, path) and os.path.isfile(path)]
 
 
-def next_routes(daemon: Daemon, edits: dict[str, float]) -> dict[str, tuple[float, bool]]:
-    """The latest routes whose files were edited: when, and whether it is a page that a plain GET can ask for."""
-    routes = {}
-    for path, at in edits.items() if any(site.kind == "Next" for site in daemon.output.talk.sites.values()) else ():
-        found = re.search(NEXT_ROUTE, daemon.below(path)) if at > daemon.started_at else None
-        if found and os.path.exists(path) and daemon.may_use(path):
-            route = re.sub(r"/\([^/]*\)|/@[^/]*|/index$", "", found[1] or found[3] or "") or "/"
-            routes[route] = (at, found[2] != "route" and not re.search(r"\[|^/api\b", route))
-    return dict(list(routes.items())[-MAX_REPEATS:])
+def next_route(daemon: Daemon, path: str) -> tuple[str, bool]:
+    """The route that a file is, if any, and whether it is a page. A handler's GET may have effects."""
+    found = re.search(NEXT_ROUTE, daemon.below(path))
+    if not found or not daemon.may_use(path) or all(site.kind != "Next" for site in daemon.output.talk.sites.values()):
+        return "", False
+    route = re.sub(r"/\([^/]*\)|/@[^/]*|/index$", "", found[1] or found[3] or "") or "/"
+    return route, found[2] != "route" and not re.match(r"/api\b", route)
+
+
+def is_on_route(path: str, route: str) -> bool:
+    from urllib.parse import unquote
+
+    pattern = re.sub(r"/\\\[[^/]*\\\]", lambda part: "(?:/.*)?" if r"\.\." in part[0] else "/[^/]+", re.escape(route))
+    return bool(re.fullmatch(f"{pattern}/?", unquote(path)))
+
+
+def edited_routes(daemon: Daemon, edits: dict[str, float]) -> dict[tuple[str, bool], float]:
+    routes = {
+        next_route(daemon, path): at for path, at in edits.items() if at > daemon.started_at and os.path.exists(path)
+    }
+    return dict([item for item in routes.items() if item[0][0]][-MAX_REPEATS:])
+
+
+def next_pages(daemon: Daemon, registry: Registry) -> list[str]:
+    """Those that were edited, and those in use: a component or an API can break any of them."""
+    from urllib.parse import quote
+
+    edited = [quote(route) for route, is_page in edited_routes(daemon, registry.edits) if is_page and "[" not in route]
+    routes = dict(next_route(daemon, path) for path in registry.files.paths(r"[/\\](?:app|pages)\b"))
+    visited = [*daemon.output.served, *(request[4:] for request in daemon.output.failing if request.startswith("GET "))]
+    # The most exact route decides, as it does in Next.
+    owners = {
+        min((r for r in routes if r and is_on_route(path, r)), key=lambda r: r.count("["), default=""): path
+        for path in visited
+    }
+    in_use = [quote(path, "/%") for route, path in owners.items() if route and routes[route]]
+    return [*in_use[-MAX_REPEATS:], *edited]
 
 
 def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
@@ -3885,23 +3922,30 @@ def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
     files = {path: at for path, at in files.items() if daemon.below(path).startswith("/src/")}
     for error in daemon.output.errors.sure_after(daemon.after)[-MAX_REPEATS:]:
         if re.search(r"\[vite\]|\[PARSE_ERROR|dependency scan", text := str(error.rows)) and "ssr" not in text.lower():
-            files.update({path: error.origin.at for path in named_files(error, daemon) if not path.endswith(".html")})
+            files.update(
+                {
+                    path: error.origin.at
+                    for path in named_files(error, daemon)
+                    if not re.search(r"\.html$|\.config\.", path)
+                }
+            )
     wanted = [path for path in files if not re.search(TEST_FILE, daemon.below(path))]
     return {path: files[path] for path in wanted[-MAX_REPEATS:]}
 
 
-def requests_due(daemon: Daemon, edits: dict[str, float], stirred_at: float) -> list[Url]:
-    """What the agent has named, and what a site needs to load an edit. Never a path from an access line."""
+def requests_due(daemon: Daemon, registry: Registry) -> list[Url]:
+    """What the agent has named, and what a site needs to load an edit. Never a path for an access line alone."""
     from urllib.parse import quote
 
+    # After any edit or round anywhere, since an API's edit can break the site in front of it.
+    rounds = (other.output.talk.round_of().at for other in registry.daemons.values())
+    stirred_at = max([*rounds, *registry.edits.values()], default=-NEVER)
     since = {daemon.asked["url"]: stirred_at} if "url" in daemon.asked else {}
     for site in (site for site in daemon.output.talk.sites.values() if site.port in daemon.ports):
         port = 0 if site.port == daemon.home else site.port
-        pages = [route for route, (_, is_page) in next_routes(daemon, edits).items() if is_page and site.kind == "Next"]
-        since.update(
-            {Url(quote(path), port=port): stirred_at for path in [*([] if since and not port else "/"), *pages]}
-        )
-        for path, at in vite_files(daemon, edits).items() if site.kind == "Vite" else ():
+        pages = [*([] if since and not port else "/"), *(next_pages(daemon, registry) if site.kind == "Next" else [])]
+        since.update({Url(path, port=port): stirred_at for path in pages})
+        for path, at in vite_files(daemon, registry.edits).items() if site.kind == "Vite" else ():
             since[Url("/@fs/" + quote(path.replace(os.sep, "/").lstrip("/"), "/:"), port=port)] = at
     failed = [url for url, probe in daemon.probes.items() if probe.has_failed or not probe.answer.status]
     due = [url for url, at in since.items() if url not in daemon.probes or daemon.probes[url].at < at]
@@ -3909,9 +3953,7 @@ def requests_due(daemon: Daemon, edits: dict[str, float], stirred_at: float) -> 
 
 
 def repeat_requests(registry: Registry, daemon: Daemon, deadline: float) -> Steps[None]:
-    """After any edit or round anywhere, since an API's edit can break the site in front of it."""
-    rounds = (other.output.talk.round_of().at for other in registry.daemons.values())
-    for url in requests_due(daemon, registry.edits, max([*rounds, *registry.edits.values()])):
+    for url in requests_due(daemon, registry):
         watch = Watch(registry, [daemon], deadline - time.monotonic())
         result = yield from wait_on(watch, Baseline(daemon.output.log.total), {"url": url}, Call.REPEAT)
         if not result.found.answer and result.outcome.is_failure:  # the rest would go the same way
@@ -3955,6 +3997,11 @@ class Review:
         ]
         self.events = events if daemon.running and not daemon.is_job else []
         self.doubt = next(self.doubts(), None) if not daemon.failed else None
+        self.has_reacted = self.is_fresh(min(self.untold.values(), default=self.told_at), self.untold)
+        word = self.talk.announcement()  # a result always follows a step
+        self.is_stuck = ("step" in word.shape.tags and word.at > self.passed_at) or any(
+            not x.answer.status for x in self.probes.values()
+        )
         self.health = self.assess(is_busy)
 
     def standing(self) -> list[Error]:
@@ -3966,6 +4013,7 @@ class Review:
             errors = [error for error in errors if output.stands(error) and not self.is_lived_with(error)]
         else:
             return []
+        errors = [error for error in errors if "tally" not in error.origin.shape.tags] or errors
         return list({(error.identity, error.headline.message): error for error in errors}.values())
 
     def is_lived_with(self, error: Error) -> bool:
@@ -3990,12 +4038,7 @@ class Review:
         return [error for error in errors if error not in old], [error for error in errors if error in old]
 
     def has_answered(self, since: float, route: str = "/[[...any]]") -> bool:
-        from urllib.parse import unquote
-
-        pattern = re.sub(r"/\\\[[^/]*\\\]", lambda x: "(?:/.*)?" if "\\.\\." in x[0] else "/[^/]+", re.escape(route))
-        return any(
-            at > since and re.fullmatch(f"{pattern}/?", unquote(path)) for path, at in self.output.served.items()
-        )
+        return any(at > since and is_on_route(path, route) for path, at in self.output.served.items())
 
     def doubts(self) -> Iterator[tuple[Doubt, str]]:
         daemon, talk = self.daemon, self.talk
@@ -4013,7 +4056,7 @@ class Review:
         used_at = next((at for path, at in reversed(self.edits.items()) if daemon.may_use(path)), -NEVER)
         if talk.sites and daemon.ports and used_at > daemon.started_at and not self.has_answered(used_at):
             yield Doubt.NO_PAGE, ""
-        for route, (at, _) in next_routes(daemon, self.edits).items():
+        for (route, _), at in edited_routes(daemon, self.edits).items():
             if not self.has_answered(at, route):
                 yield Doubt.NO_ROUTE, route
         for reload in talk.reloads.values():
@@ -4046,19 +4089,14 @@ class Review:
         return any(start.at + SAVE_SLACK > since for start in rounds) or bool(is_loaded and is_user)
 
     def assess(self, is_busy: bool) -> Health:
-        daemon, word = self.daemon, self.talk.announcement()
+        daemon = self.daemon
         if daemon.failed or not (daemon.running or daemon.stop_asked or daemon.is_job or daemon.spec.restart_on_edit):
             return Health.DOWN
         if self.new or self.old or self.events or any(probe.has_failed for probe in self.probes.values()):
             return Health.BROKEN
-        is_stuck = "step" in word.shape.tags and word.at > self.passed_at  # a result always follows those
-        is_stuck = is_stuck or any(not probe.answer.status for probe in self.probes.values())
-        if daemon.is_restarting or (daemon.running and (is_busy or is_stuck)):
+        if daemon.is_restarting or (daemon.running and (is_busy or self.is_stuck)):
             return Health.BUSY
-        if self.doubt:
-            return Health.UNCHECKED
-        since = min(self.untold.values(), default=self.told_at)
-        return Health.CHECKED if self.is_fresh(since, self.untold) else Health.QUIET
+        return Health.UNCHECKED if self.doubt else Health.CHECKED if self.has_reacted else Health.QUIET
 
     @property
     def has_failed(self) -> bool:
@@ -4071,7 +4109,8 @@ def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy:
         for path, at in list(review.untold.items())[-MAX_PATHS:] if review.health >= Health.CHECKED else ():
             users = [other for other in reviews if other.daemon.is_concerned(path) and other.daemon.running]
             is_missed = not any(other.health < Health.CHECKED or other.is_fresh(at, [path]) for other in users)
-            if review in users and is_missed and not review.daemon.is_job:
+            is_output = any(x.at < at < x.result_at + PAUSE for other in reviews for x in other.talk.rounds.values())
+            if review in users and is_missed and not is_output and not review.daemon.is_job:
                 review.health, review.doubt = Health.UNCHECKED, (Doubt.NO_ROUND, path)
     return sorted(reviews, key=lambda review: review.health)
 
@@ -4768,8 +4807,8 @@ def match_remark(found: Findings) -> str:
     return f"wait_for matched line {found.match[0]}{doubt}."
 
 
-def request_line(url: Url, answer: Answer, quotes_body: bool = True) -> str:
-    line = f"GET {one_line(url.path)}: {answer.status or HTTP_PROBLEMS[answer.problem]}"
+def request_line(url: Url, answer: Answer, quotes_body: bool = True, gap: str = ": ") -> str:
+    line = f"GET {one_line(url.path)}{gap if answer.status else ': '}{answer.status or HTTP_PROBLEMS[answer.problem]}"
     if 300 <= answer.status < 400 and answer.location:
         return f"{line}, a redirect to {one_line(answer.location)}"
     start = " ".join(answer.body.split())[:200] if quotes_body else ""
@@ -4855,10 +4894,10 @@ def known_state(review: Review) -> str:
 
 def first_line(reviews: list[Review]) -> str:
     failed = [review for review in reviews if review.has_failed]
-    busy, unchecked, checked = ([x for x in reviews if x.health == health] for health in list(Health)[2:5])
+    busy, unchecked = ([x for x in reviews if x.health is health] for health in (Health.BUSY, Health.UNCHECKED))
     if failed or busy:
         return f"Errors in {names_of(failed)}." if failed else f"Still busy: {names_of(busy)}."
-    if not checked:
+    if not any(review.has_reacted and review.health is not Health.DOWN for review in reviews):
         return "No daemon reacted; nothing was checked."
     return f"Not checked: {names_of(unchecked)}." if unchecked else "All settled; no new errors."
 
@@ -4881,17 +4920,21 @@ def grounds(review: Review, is_told: bool) -> Iterator[str]:
     if errors:
         yield plural(len(errors), "error") + (f", {len(review.new) or 'none'} of them new" if review.old else "")
     yield plural(len(review.events), "error") + " logged" if review.events else ""
-    yield "still busy" if health is Health.BUSY else ""
-    # A body is quoted where nothing else tells the cause.
+    yield ("still busy" + " (restart it if this lasts)" * review.is_stuck) if health is Health.BUSY else ""
+    requests = []
     for url, probe in review.probes.items():
         if probe.has_failed or not url.path.startswith("/@fs"):
             url = url._replace(path=url.path.replace("/@fs" + daemon.folder, ""))
-            line = request_line(url, probe.answer, probe.has_failed and not probe.errors and not errors)
-            yield f"{line}, but it logged an error" if probe.errors and not probe.answer.is_bad else line
+            line = request_line(url, probe.answer, probe.has_failed and not probe.errors and not errors, " ")
+            requests.append(f"{line} but logged an error" if probe.errors and not probe.answer.is_bad else line)
     if health is Health.CHECKED and not review.talk.sites:
         is_restarted = review.talk.round_of() is review.talk.first
         yield "rebuilt" if not is_restarted else "restarted" if daemon.running else "ran again, with exit code 0"
-    yield doubt_remark(review) if health is Health.UNCHECKED else ""
+    yield ", ".join(requests)
+    if health is Health.CHECKED and daemon.ports and any(map(daemon.is_concerned, review.untold)):
+        yield f"no {'other ' * bool(requests)}route was tried"
+    is_old = review.doubt and review.doubt[0] is Doubt.OLD_CODE
+    yield doubt_remark(review) if health is Health.UNCHECKED or is_old else ""
 
 
 def error_rows(review: Review, room: int) -> list[Row]:
@@ -4931,6 +4974,8 @@ def news_rows(review: Review) -> list[Row]:
         )
         if not (is_noise or is_stale or any(e.is_sure and e.first <= number <= e.last for e in errors)):
             lines.append((number, shorten(text, 200)))
+    results = [(n, text) for n, text in lines if n in possible or "result" in output.entries[n].shape.tags]
+    lines = results if results and review.has_reacted else lines  # the rest of a rebuild's talk is the same each time
     return sorted(sorted(fold_repeats(lines), key=lambda row: (row.first in possible, row.first))[-FEW_NAMES:])
 
 
@@ -5140,6 +5185,7 @@ class Tools:
         if not name:
             return (yield from self.judge(deadline))[0]
         if self.find(name).spec.restart_on_edit:
+            yield from self.registry.look_for_edits()
             yield from self.refresh([name], deadline)
         daemon, look = self.find(name), self.registry.look_for_edits()
         if since is not None:  # one past the end is from an earlier start of this name, and must hide nothing new
@@ -5164,7 +5210,7 @@ class Tools:
         return (yield from self.report(result, success, f"wait for daemon {name} failed", after, note))
 
     def refresh(self, names: list[str], deadline: float) -> Steps[None]:
-        """Look for edits, and restart those of these daemons that have asked for it."""
+        """Restart those of these daemons that have been edited, and have asked for that."""
 
         def restart(name: str) -> Steps[None]:
             old = self.find_own(name, "restart")
@@ -5174,7 +5220,6 @@ class Tools:
                 new.runtimes |= old.runtimes
                 self.reader.note([Told(old, ending=True)])  # how it ended is history now
 
-        yield from self.registry.look_for_edits()
         for name, daemon in self.registry.daemons.items():
             if name in names and daemon.needs_restart(self.registry.edits) and self.loop.closing_at == NEVER:
                 self.registry.take_turn(name, restart(name))
@@ -5187,15 +5232,18 @@ class Tools:
         return [daemon for daemon in daemons if daemon not in over and (daemon.is_restarting or not daemon.stop_asked)]
 
     def judge(self, deadline: float) -> Steps[tuple[Reply, list[Review]]]:
-        registry, places, settled, busy = self.registry, dict(self.reader.places), None, set()
-        yield from self.refresh(list(registry.daemons), deadline)
-        looked_at = registry.looked_at
-        while True:  # again, if another call restarts one meanwhile
+        registry, places = self.registry, dict(self.reader.places)
+        yield from registry.look_for_edits()
+        looked_at, names = registry.looked_at, list(registry.daemons)
+        yield from self.refresh([x for x in names if not registry.daemons[x].output.talk.runs_a_build], deadline)
+        while True:  # again after a later restart: of one that had to wait for its build, or by another call
+            settled = {daemon: places.get(daemon.output, Baseline()) for daemon in self.judged()}
+            busy = yield from settle(registry, settled, deadline)
+            yield from self.refresh(names, deadline)
             baselines = {daemon: places.get(daemon.output, Baseline()) for daemon in self.judged()}
-            if settled is not None and (settled >= baselines.keys() or self.loop.expired(deadline)):
+            if settled.keys() >= baselines.keys() or self.loop.expired(deadline):
                 break
-            settled, busy = set(baselines), (yield from settle(registry, baselines, deadline))
-        reviews = review_all(registry.edits, baselines, busy | (baselines.keys() - settled))
+        reviews = review_all(registry.edits, baselines, busy | (baselines.keys() - settled.keys()))
         reply = self.reply(*settled).say(first_line(reviews), "" if reviews else "No daemons running")
         if registry.unseen:
             reply.say(f"Could not see all the files in {one_line(', '.join(registry.unseen))}, so edits may be missed.")
@@ -5351,8 +5399,8 @@ TOOLS = {
         Tools.wait,
         (),
         ("name", *CONDITIONS, "since"),
-        "After each edit, call with no arguments, instead of sleeping: waits until every daemon has settled, repeats"
-        " each start's url, and says if the app works. Conditions need a name: give url to test another page.",
+        "After each edit, call with no arguments, instead of sleeping: waits until all daemons settle, repeats each"
+        " start's url, and gives each one's state. Test any other route that you changed with name and url.",
         read_only=True,
         is_in_the_loop=True,
     ),

@@ -1883,7 +1883,7 @@ class TimeTest(VirtualTest):
             (
                 "-1 say ERROR broken\nrebuilding ; 0 fork 0 ; 0.5 fork 0 ; 1 say up",
                 {},
-                "No daemon reacted",
+                "Not checked: d.",
                 1.5,
                 "no result",
             ),
@@ -2034,7 +2034,7 @@ class VerdictTest(VirtualTest):
     def test_a_file_that_a_rebuild_writes_hides_no_error(self):
         self.tsc("d")
         self.edit("a.ts", f"0.1 say {TS_ERROR} ; 0.2 save gen.ts ; 0.3 say done", "Errors in d.", TS_ERROR)
-        self.edit("a.ts", "0.1 say rebuilding ; 0.5 save gen.ts ; 0.9 say Found 0 errors", NO_REACTION, "gen.ts")
+        self.edit("a.ts", "0.1 say rebuilding ; 0.5 save gen.ts ; 0.9 say Found 0 errors", SETTLED, "gen.ts")
 
     def test_new_errors_come_first_and_old_ones_are_counted(self):
         def report(*files, shift=0):
@@ -2088,7 +2088,7 @@ class VerdictTest(VirtualTest):
         self.world.start("worker", "python worker.py", timeout=0)
         rebuilt = "0.1 types.say Found 0 errors."
         self.edit("a.test.js", rebuilt, SETTLED)
-        self.edit("app.js", rebuilt, "Not checked: d.", "GET /: 200; runs code from before app.js")
+        self.edit("app.js", rebuilt, "Not checked: d.", "GET / 200; runs code from before app.js")
         self.edit("jobs.py", "", NO_REACTION, "worker: runs code from before jobs.py", "before app.js")
         self.assertIn("not checked", self.world.call("list"))
         self.assertOk(self.wait("", "d", url="/"), "GET /: 200", "runs code from before app.js")
@@ -2110,7 +2110,7 @@ class VerdictTest(VirtualTest):
         good, self.world.boots["d"] = self.world.boots["d"], "0 work 2 ; 2 say ./a.go:2:2: undefined: nope ; 2 exit 1"
         self.edit("a.go", "", "Errors in d.", "undefined: nope")
         self.world.boots["d"] = "4 say listening ; 4 listen 80"  # idle meanwhile
-        self.edit("a.go", "", SETTLED, "GET /: 200; restarted", absent="nope|Notice")
+        self.edit("a.go", "", SETTLED, "restarted; GET / 200", absent="nope|Notice")
         self.world.boots["d"], before = good, self.world.trees["d"].pid
         self.world.save("a.go")
         waits = [self.world.send("wait") for _ in range(3)]
@@ -2121,6 +2121,14 @@ class VerdictTest(VirtualTest):
         self.edit("a.go", "", NO_REACTION, "could not be restarted", client=self.world.client("ls"))
         self.world.call("stop", "d")
         self.edit("a.go", "", NO_REACTION, "No daemons running")
+
+    def test_one_that_runs_a_build_is_restarted_once_that_is_written(self):
+        self.tsc()
+        self.server("d", "node dist/app.js", url="/", restart_on_edit=True)
+        self.world.boots["d"] += " ; 0 say uses the old build"
+        self.world.at(7, self.world.boots.update, {"d": "0 listen 80"})
+        rebuild = "0.1 types.say File change detected ; 0.1 types.work 4 ; 4.1 types.say Found 0 errors"
+        self.edit("app.ts", rebuild, SETTLED, "d: restarted", absent="old build")
 
     def test_a_start_can_add_restart_on_edit_and_a_restart_cannot(self):
         self.server("d", "node app.js", url="/")
@@ -2143,29 +2151,31 @@ class VerdictTest(VirtualTest):
             self.new_world()
             self.server("d", "uvicorn app:app --reload", **arguments)
             hang = "0.1 say Reloading...\nShutting down\nWaiting for connections to close. ; 0.1 serve / 0"
-            self.assertLess(self.edit("a.py", hang, "Still busy: d.").seconds, 10)
+            self.assertLess(self.edit("a.py", hang, "Still busy: d.", "restart it").seconds, 10)
             self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
 
     def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
-        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", NO_REACTION, "printed no result")
+        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", "Not checked: d.", "printed no result")
 
     def test_an_edit_to_dot_env(self):
         self.tsc()
         self.server("api", "python -m uvicorn app:app --reload", url="/")
         self.edit(".env a.ts", "0.1 types.say Found 0 errors.", "Not checked: api.", "from before .env")
+        self.edit("a.py", "0.1 api.say Reloading...\nValueError: no port", "Errors in api.", absent="Restart")
+        self.edit(".env", "", "Errors in api.", "from before .env. Restart it")
         self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
 
     def test_a_site_is_asked_for_its_page(self):
         self.next()
         broken = "web.serve / 500 Error: Expression expected"
-        self.edit("lib.ts", f"0 {broken} ; 0.1 web.say ✓ Compiled", "Errors in web.", "GET /: 500", "Expression")
+        self.edit("lib.ts", f"0 {broken} ; 0.1 web.say ✓ Compiled", "Errors in web.", "GET / 500", "Expression")
         self.edit("b.ts", "0 web.serve / 500 GET / 500 in 9ms", "Errors in web.", "Expression")
         self.assertIn("broken (GET /: 500)", self.world.call("list"))
         self.world.play("0 web.say Error: Expression expected\nGET / 500 in 9ms", 1)  # the agent's curl
-        self.edit("lib.ts", "0 web.serve / 200", SETTLED, "GET /: 200", absent="Expression|Notice")
-        self.edit("app/cart/page.tsx", "0 web.serve /cart 500 TypeError: no cart", "Errors in web.", "GET /cart: 500")
-        self.edit("app/cart/page.tsx", "0 web.serve /cart 200", SETTLED, "GET /cart: 200")
+        self.edit("lib.ts", "0 web.serve / 200", SETTLED, "GET / 200", absent="Expression|Notice")
+        self.edit("app/cart/page.tsx", "0 web.serve /cart 500 TypeError: no cart", "Errors in web.", "GET /cart 500")
+        self.edit("app/cart/page.tsx", "0 web.serve /cart 200", SETTLED, "GET /cart 200")
         self.world.requests.clear()
         self.edit("", "0 web.say GET /secret 200", NO_REACTION)
         self.assertEqual(self.world.requests, [])
@@ -2179,13 +2189,21 @@ class VerdictTest(VirtualTest):
             self.new_world()
             self.next()
             self.tsc()
-            self.edit(page, timeline, NO_REACTION, f"has not served {route} since")
+            self.edit(page, timeline, "Not checked: web.", f"has not served {route} since")
             self.edit("a.ts", "0.1 types.say Found 0 errors.", "Not checked: web.")
             self.edit("a.ts", f"0.1 types.say Found 0 errors. ; 0.5 web.say GET {visit} 200 in 5ms", SETTLED)
 
+    def test_the_pages_in_use_are_asked_for_again_but_no_handler_is(self):
+        self.world.save("app/item/[id]/page.tsx app/item/wipe/route.ts app/unused/page.tsx")
+        self.next()
+        self.world.play(" ; ".join(f"0 web.say GET {path} 200" for path in ("/cart", "/item/7", "/item/wipe", "/a")), 1)
+        self.edit("Price.tsx", "0 web.serve /item/7 500 TypeError: no price", "Errors in web.", "GET /item/7 500")
+        self.assertEqual(set(self.world.requests), {"80/", "80/cart", "80/item/7"})
+        self.edit("Price.tsx", "0 web.serve /item/7 200", SETTLED, "no other route was tried")
+
     def test_a_site_behind_a_login_is_not_checked(self):
         self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
-        self.edit("a.rb", "0 serve / 302", NO_REACTION, "GET /: 302", "served no page")
+        self.edit("a.rb", "0 serve / 302", NO_REACTION, "GET / 302", "served no page")
 
     def test_a_built_site_does_not_load_on_request(self):
         self.server("d", "npm start", "> next start\nNext.js 16.0\n- Local:", url="/")
@@ -2196,10 +2214,10 @@ class VerdictTest(VirtualTest):
         error = f"[vite] Pre-transform error: Unexpected token\n  File: {self.world.folder}/a.ts"
         self.world.play(seconds=1)
         self.server("d", "npx vite", f"VITE v8 ready\n{error}\n\n➜  Local:")
-        self.edit("", f"0 serve /@fs/a.ts 500 {error}", "Errors in d.", "GET /a.ts: 500", "Unexpected token")
+        self.edit("", f"0 serve /@fs/a.ts 500 {error}", "Errors in d.", "GET /a.ts 500", "Unexpected token")
         self.edit("b.ts", "0.1 say [vite] page reload b.ts", "Errors in d.", "Unexpected token")
         self.edit("a.ts", "0 serve /@fs/a.ts 200", SETTLED, absent="Unexpected|GET /a.ts")
-        self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", "Errors in d.", "GET /src/Lazy.vue: 500")
+        self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", "Errors in d.", "GET /src/Lazy.vue 500")
 
     def test_vite_is_given_time_to_compile_what_a_page_imports(self):
         self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
@@ -2221,7 +2239,7 @@ class VerdictTest(VirtualTest):
             self.server("d", "uvicorn app:app --reload", url="/")
             self.world.play(f"2 say {failure}", 3)
             reload = "0.1 say Reloading...\nstartup complete"
-            self.edit("a.py", reload, NO_REACTION, f"{request} failed before the edit", absent="pear")
+            self.edit("a.py", reload, "Not checked: d.", f"{request} failed before the edit", absent="pear")
             self.edit("a.py", reload, SETTLED)
         self.assertEqual(set(self.world.requests), {"80/"})
 
@@ -2229,8 +2247,8 @@ class VerdictTest(VirtualTest):
         self.server("d", "node app.js", restart_on_edit=True)
         self.world.boots["d"] += " ; 0 serve /cart 500"
         self.assertFails(self.wait("0 serve /cart 500", "d", url="/cart"), "wait for daemon d failed")
-        self.edit("", "", "Errors in d.", "GET /cart: 500")
-        self.edit("app.js", "", "Errors in d.", "GET /cart: 500")
+        self.edit("", "", "Errors in d.", "GET /cart 500")
+        self.edit("app.js", "", "Errors in d.", "GET /cart 500")
         self.world.call("restart", "d")
         self.edit("", "", NO_REACTION, absent="cart")
 
@@ -2331,7 +2349,7 @@ class EditTest(PatientTest):
         app.write_text("import no_such_module")
         self.assertOk(self.wait(), "Errors in d.", "no_such_module")
         app.write_text("import os, sys, time" + WEB)
-        self.assertOk(self.wait(), SETTLED, "GET /: 200; restarted")
+        self.assertOk(self.wait(), SETTLED, "restarted; GET / 200")
 
     @linux_only
     def test_a_daemons_language_is_that_of_its_processes(self):
