@@ -296,10 +296,6 @@ def cap(raw: bytes) -> bytes:
     return raw if len(raw) <= 2 * half + len(CUT) else raw[:half] + CUT.encode() + raw[-half:]
 
 
-def count_lines(chunk: bytes) -> int:
-    return len(chunk) - len(chunk.replace(b"\n", b""))  # `replace` uses memchr: several times as fast as `count`
-
-
 class Log:
     """The latest raw lines of one stream. A line's number is its count of newlines."""
 
@@ -316,7 +312,7 @@ class Log:
 
     def add(self, chunk: bytes, spill: bool = False) -> None:
         # A flood costs work per chunk, not per line: lines that could not stay in the buffer are never split off.
-        count = count_lines(chunk)
+        count = len(chunk) - len(chunk.replace(b"\n", b""))  # `replace` uses memchr: several times as fast as `count`
         lines = chunk.rsplit(b"\n", count if spill else min(count, self.max_lines + 1))
         lines[0] = self.unfinished + lines[0] if len(lines) > count else b""
         if max(map(len, lines)) > MAX_RAW_LINE_BYTES:
@@ -1551,8 +1547,7 @@ def launch(command: list[bytes], workdir: bytes, env: dict[bytes, bytes], stdin:
         finally:
             os._exit(127)
     os.close(failure_writer)
-    reason = os.read(failure, 16)
-    if reason:
+    if reason := os.read(failure, 16):
         os.waitpid(leader, 0)
         report("failed", int(reason))
         os._exit(0)
@@ -1582,8 +1577,7 @@ class Keeper:
         self.members: dict[int, Process] = {}
         self.must_stop = self.leader_gone = False
         self.is_signalled = False  # by someone who has signalled us, and so probably every descendant
-        self.give_up_at = NEVER
-        self.look_at = self.term_at = self.kill_at = NEVER
+        self.look_at = self.term_at = self.kill_at = self.give_up_at = NEVER
 
     def due_at(self) -> float:
         must_interrupt = self.must_stop and self.term_at == self.kill_at == NEVER
@@ -1644,12 +1638,9 @@ class Keeper:
                 groups.add(os.tcgetpgrp(self.terminal))
         except OSError:
             pass  # the terminal has been hung up
+        targets = [-process.group for process in self.members.values() if process.group in groups]
         # Workers that a living master has moved out of the group are that master's to stop.
-        targets = [
-            -process.group if process.group in groups else pid
-            for pid, process in self.members.items()
-            if process.group in groups or process.parent not in self.members
-        ]
+        targets += [pid for pid, p in self.members.items() if p.group not in groups and p.parent not in self.members]
         send_signal(targets, signal.SIGINT)
         send_signal(targets, signal.SIGCONT)
 
@@ -1715,6 +1706,14 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
 # ======================================================================================
 
 WINDOWS = os.name == "nt"
+if WINDOWS:
+    import _winapi
+    import ctypes
+    import msvcrt
+else:
+    import fcntl
+    import termios
+
 HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 HAS_SUBREAPER = sys.platform == "linux"
 SMALL_READ = 1000 if sys.platform == "darwin" else 4000  # bytes: just less than a full terminal gives
@@ -1880,13 +1879,16 @@ class PosixTree:
         with ExitStack() as ours, ExitStack() as theirs:
             self.socket, far_socket = socket.socketpair()
             ours.enter_context(self.socket)
-            theirs.enter_context(far_socket)
+            far_end = theirs.enter_context(far_socket).fileno()
             if spec.pty:
                 master, slave = os.openpty()
                 stdin = stdout = theirs.enter_context(open(slave, "rb", 0))
                 self.output = ours.enter_context(open(master, "rb", 0))
                 self.input = ours.enter_context(open(os.dup(master), "wb", 0))
-                self.set_up_terminal(slave)
+                fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
+                modes = termios.tcgetattr(slave)
+                modes[3] &= ~termios.ECHO  # or the agent's own input would satisfy its next wait
+                termios.tcsetattr(slave, termios.TCSANOW, modes)
                 os.set_blocking(master, False)  # a blocked write would not end even with the terminal's last user
             else:  # stdin is a pipe that stays open: some watchers exit at the end of their input
                 read_end, write_end = os.pipe()
@@ -1898,29 +1900,14 @@ class PosixTree:
             ends = [file.fileno() for file in (stdin, stdout, self.input, self.output)]
             if max(ends) >= FD_SETSIZE - 1:  # input takes one more
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            command = [interpreter(), "-I", "-S", "-B", "-c", KEEPER_BOOT, "mcp-daemonize keeper"]
             # It gets none of our standard streams: the host waits until every copy of those is closed.
             self.keeper = subprocess.Popen(
-                [interpreter(), "-I", "-S", "-B", "-c", KEEPER_BOOT, "mcp-daemonize keeper"],
-                stdin=far_socket.fileno(),
-                stdout=stdout,
-                stderr=stdout,
-                pass_fds=ends,
-                cwd="/",
-                start_new_session=True,
+                command, stdin=far_end, stdout=stdout, stderr=stdout, pass_fds=ends, cwd="/", start_new_session=True
             )
             self.close = ours.pop_all().close
         constants = {name: globals()[name] for name in KEEPER_GLOBALS.split()}
         self.orders = (KEEPER_SOURCE, constants, (encoded, ends, stop_timeout))
-
-    @staticmethod
-    def set_up_terminal(terminal: int) -> None:
-        import fcntl
-        import termios
-
-        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
-        modes = termios.tcgetattr(terminal)
-        modes[3] &= ~termios.ECHO  # or the agent's own input would satisfy its next wait
-        termios.tcsetattr(terminal, termios.TCSANOW, modes)
 
     def events(self) -> Iterator[Event]:
         with suppress(OSError):
@@ -1971,8 +1958,6 @@ class PosixTree:
                 with suppress(OSError):
                     os.write(self.output.fileno(), b"\x1b[%d;1R" % ROWS * min(queries, ROWS))
         if self.capacity < MIB and len(chunk) > self.capacity // 2 and HAS_PROC:
-            import fcntl
-
             # A filling pipe means a flood, which larger reads take in faster. Only then do we grow it,
             # since all of a user's pipes share one quota.
             self.capacity = MIB
@@ -1991,8 +1976,6 @@ class PosixTree:
         data = text.encode()
         if not self.pty:
             return data
-        import termios
-
         limit = 4095 if sys.platform == "linux" else 1023
         if termios.tcgetattr(self.input)[3] & termios.ICANON and max(map(len, data.split(b"\n"))) > limit:
             raise LineTooLong(limit)
@@ -2124,24 +2107,17 @@ WINDOWS_AF_INET, WINDOWS_AF_INET6, TCP_TABLE_OWNER_PID_LISTENER = 2, 23, 3
 
 
 def windows_api(library: str = "kernel32") -> Any:
-    import ctypes
-
     return ctypes.windll[library]  # type: ignore[attr-defined]
 
 
 def windows_pipe() -> tuple[IO[bytes], IO[bytes]]:
     """Its read and write ends. The usual pipe holds 4 KB: a daemon would wait while we search each few lines."""
-    import _winapi
-    import msvcrt
-
     ends = _winapi.CreatePipe(None, PIECE_BYTES)  # type: ignore[attr-defined]
     read_end, write_end = (msvcrt.open_osfhandle(end, 0) for end in ends)  # type: ignore[attr-defined]
     return open(read_end, "rb", 0), open(write_end, "wb", 0)
 
 
 def windows_program(pid: int) -> str:
-    import ctypes
-
     kernel, path = windows_api(), ctypes.create_unicode_buffer(1024)
     process = kernel.OpenProcess(PROCESS_QUERY_LIMITED_INFORMATION, False, pid)
     kernel.QueryFullProcessImageNameW(process, 0, path, ctypes.byref(ctypes.c_ulong(len(path))))
@@ -2159,16 +2135,14 @@ def windows_command(spec: Spec, env: dict[str, str]) -> tuple[str, str]:
     program = next(filter(os.path.isfile, paths), None)
     if not program:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    words = [program, *arguments]
     if program.lower().endswith(endings[:2]):
-        return program, subprocess.list2cmdline([program, *arguments])
+        return program, subprocess.list2cmdline(words)
     # cmd.exe parses a batch file's arguments again, and again wherever the script uses one, so no
     # quoting is safe for these characters.
     if "%" in program or any(re.search(r'["%!&|<>^\r\n]', argument) for argument in arguments):
         raise OSError(f'{name} is a batch file, and cmd.exe would interpret " % ! & | < > ^ or a newline given to it')
-    quoted = [
-        word if re.fullmatch(r"[\w./:\\@+-]+", word) else '"' + re.sub(r"(\\+)$", r"\1\1", word) + '"'
-        for word in (program, *arguments)
-    ]
+    quoted = [w if re.fullmatch(r"[\w./:\\@+-]+", w) else '"' + re.sub(r"(\\+)$", r"\1\1", w) + '"' for w in words]
     shell = os.path.join(os.environ.get("SYSTEMROOT", "C:\\Windows"), "System32", "cmd.exe")
     return shell, f'cmd.exe /d /s /c "{" ".join(quoted)}"'
 
@@ -2189,17 +2163,11 @@ class WindowsTree:
         env, kernel = spec.environment(), windows_api()
         program, line = windows_command(spec, env)
         self.output, far_end = windows_pipe()
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": far_end, "stderr": subprocess.STDOUT}
+        flags = CREATE_NO_WINDOW | CREATE_SUSPENDED  # until it is in the job, and is told to begin
         with far_end:
             self.leader = subprocess.Popen(
-                line,
-                executable=program,
-                cwd=spec.workdir,
-                env=env,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=far_end,
-                stderr=subprocess.STDOUT,
-                creationflags=CREATE_NO_WINDOW | CREATE_SUSPENDED,  # until it is in the job, and is told to begin
+                line, executable=program, cwd=spec.workdir, env=env, bufsize=0, creationflags=flags, **streams
             )
         self.input: Any = self.leader.stdin
         self.stop_timeout, self.stop_asked = stop_timeout, False
@@ -2279,8 +2247,6 @@ class WindowsTree:
         self.changed.set()
 
     def usage(self, table: ProcessTable, earlier: Usage | None) -> Usage:
-        import ctypes
-
         account = ctypes.create_string_buffer(48)
         windows_api().QueryInformationJobObject(self.job, JOB_ACCOUNTING, account, len(account), None)
         return Usage(self.pids(), sum(struct.unpack_from("2q", account)) / 1e7)  # user and kernel, in 100 ns
@@ -2294,8 +2260,6 @@ class WindowsTree:
         return [pid for pid in self.members() if pid not in hosts]  # anew: one that has just ended gave no name
 
     def members(self) -> list[int]:
-        import ctypes
-
         found = ctypes.create_string_buffer(65536)
         windows_api().QueryInformationJobObject(self.job, JOB_PROCESS_ID_LIST, found, len(found), None)
         return list(struct.unpack_from(f"{struct.unpack_from('4xI', found)[0]}P", found, 8))
@@ -2306,8 +2270,6 @@ class WindowsTree:
 
 
 def windows_listeners() -> list[Listener]:
-    import ctypes
-
     found, table = [], ctypes.create_string_buffer(MIB // 4)
     get_table = windows_api("iphlpapi").GetExtendedTcpTable
     for family, layout in ((WINDOWS_AF_INET, "=4x4s2s10xI"), (WINDOWS_AF_INET6, "=16s4x2s30xI")):
@@ -2357,8 +2319,6 @@ def time_limit(seconds: float) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, seconds)
             undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
         elif sys.maxsize > 2**32:  # only there can a system timer call Python's C API directly
-            import ctypes
-
             timer, interrupt = ctypes.c_void_p(), ctypes.pythonapi.PyErr_SetInterrupt
             undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, expire))
             windows_api().CreateTimerQueueTimer(ctypes.byref(timer), None, interrupt, None, int(seconds * 1000), 0, 0)
@@ -2384,8 +2344,6 @@ def open_private(path: str) -> IO[bytes]:
             if not windows_api().LockFile(handle, 1024 * MIB, 0, 1, 0):
                 raise FileExistsError(errno.EEXIST, "it is in use")
         else:
-            import fcntl
-
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.fchmod(file.fileno(), 0o600)
         undo.pop_all()
@@ -2408,8 +2366,6 @@ def private_folder(stem: str, create: bool) -> str:
 
 
 def lock_folder(path: str, wait: bool) -> ExitStack:
-    import fcntl
-
     with ExitStack() as lock:
         descriptor = os.open(path, os.O_RDONLY)
         lock.callback(os.close, descriptor)
@@ -2712,12 +2668,10 @@ class Loop:
         """Run what blocks on a thread of its own. It must change nothing that the loop's tasks use."""
 
         def run() -> None:
-            finish: Callable[[], object]
             try:
-                finish = partial(results.append, work())
+                self.events.put(partial(results.append, work()))
             except Exception as error:
-                finish = partial(errors.append, error)
-            self.events.put(finish)
+                self.events.put(partial(errors.append, error))
 
         results: list[T] = []
         errors: list[Exception] = []
@@ -3398,9 +3352,8 @@ class Facts:
         """For a port that is not open. An error that stands explains that, even if it has been shown."""
         is_settled = self.call is Call.REPEAT or (self.call is Call.WAIT and not self.is_worth_waiting_for())
         errors = self.output.current_errors(self.daemon.after) if is_settled else []
-        return (
-            Outcome.ERRORS if any(self.output.stands(e) and not self.is_harmless(e) for e in errors) else self.unmet()
-        )
+        is_explained = any(self.output.stands(error) and not self.is_harmless(error) for error in errors)
+        return Outcome.ERRORS if is_explained else self.unmet()
 
     def is_harmless(self, error: Error) -> bool:
         """Whether it has served in spite of this error."""
@@ -3805,9 +3758,7 @@ class Wait:
         facts, seconds = self.facts, time.monotonic() - self.facts.watch.began
         facts.found.errors = facts.baseline.new_errors(facts.output)
         if facts.call is Call.WAIT:
-            facts.found.possible = [
-                error for error in facts.output.errors.after(facts.baseline.after) if not error.is_sure
-            ]
+            facts.found.possible = [e for e in facts.output.errors.after(facts.baseline.after) if not e.is_sure]
         if facts.asked.keys() & {"port", "url"} and facts.daemon.running:
             facts.found.standing = facts.daemon.lingering_errors()
         how = (outcome, self.unmet, seconds, facts.watch.survey, facts.found)
@@ -4176,7 +4127,6 @@ class Reader:
 # Arguments and guards: what models send, and what the user allows
 # ======================================================================================
 
-
 REFUSALS = (OSError, UnicodeError, ImportError)  # the last when Python has been upgraded under us
 
 
@@ -4357,10 +4307,8 @@ class Policy(NamedTuple):
             return "that workdir is not allowed"
         if not self.commands:
             return ""
-        if not any(
-            spec.command == rule or (rule[-1] == "*" and spec.command[: len(rule) - 1] == rule[:-1])
-            for rule in map(split_words, self.commands)
-        ):
+        words, rules = spec.command, map(split_words, self.commands)
+        if not any(words == rule or (rule[-1] == "*" and words[: len(rule) - 1] == rule[:-1]) for rule in rules):
             return "that command is not allowed"
         relative = [folder for folder in os.get_exec_path(spec.inherited) if not os.path.isabs(folder)]
         if not os.path.dirname(spec.command[0]) and spec.program_is_in(relative):
@@ -4377,9 +4325,7 @@ SUSPENDED = "suspended by a signal, so it answers nothing"
 NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
 RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
 GOALS = {"wait_for": "wait_for to match", "port": "port {}", "url": "an answer"}
-HTTP_PROBLEMS = {
-    "no connection": "no connection",
-    "no answer": "no answer",
+HTTP_PROBLEMS = {  # those whose names do not say enough
     "hung up": "it closed the connection with no answer, so it has crashed or does not speak HTTP",
     "not HTTP": "the answer is not HTTP",
     "no TLS": "it does not speak TLS; try http://",
@@ -4478,11 +4424,9 @@ def list_entry(review: Review, survey: Survey, reader: Reader) -> str:
         seconds = int(time.monotonic() - daemon.changed_at)
         details = ["running", pid, f"up {seconds}s" if seconds < 120 else f"up {seconds // 60}m"]
         details += [word for word, holds in (("being stopped", daemon.stop_asked), ("flooding", floods)) if holds]
-    counts = {
-        "line": output.log.total - reader.place(daemon).after,
-        "error": len(reader.baseline(daemon, daemon.after).new_errors(output)),
-    }
-    details += [plural(count, f"unshown {noun}") for noun, count in counts.items() if count]
+    lines = output.log.total - reader.place(daemon).after
+    errors = len(reader.baseline(daemon, daemon.after).new_errors(output))
+    details += [plural(count, f"unshown {noun}") for count, noun in ((lines, "line"), (errors, "error")) if count]
     details.append(known_state(review) if daemon.running else "")
     command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
@@ -4652,9 +4596,7 @@ def in_context(error: Error, log: Log, context: int) -> list[Row]:
     return fit(rows, MAX_ERROR_BYTES, lambda row: max(error.first - row.last, row.first - error.last))
 
 
-def page_of_errors(
-    errors: list[Error], daemon: Daemon, query: Query, place: Baseline, room: int
-) -> dict[Error, list[Row]]:
+def error_page(errors: list[Error], daemon: Daemon, query: Query, place: Baseline, room: int) -> dict[Error, list[Row]]:
     """The rows to show of each error that fits: the newest sure ones, or with `since` the oldest."""
     wanted = sorted(errors, key=lambda error: (not error.is_sure, -error.first)) if query.since is None else errors
     page: dict[Error, list[Row]] = {}
@@ -4685,14 +4627,13 @@ def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Baseline) -> 
             .say(footer(daemon, log.total))
         )
     room = reply.say("Daemon logs:").room - size([*end.lines, footer(daemon, log.total)]) - ONE_REMARK_BYTES
-    shown = page_of_errors(errors, daemon, query, place, room)
+    shown = error_page(errors, daemon, query, place, room)
     is_full = len(shown) < min(len(errors), query.tail) and query.since is None
     if is_full:  # the first error is often the cause of the rest, so make room to name those left out
-        shown = page_of_errors(errors, daemon, query, place, room - HEADLINES_BYTES)
+        shown = error_page(errors, daemon, query, place, room - HEADLINES_BYTES)
     for error in filter(shown.__contains__, errors):
         reply.say(error_heading(error, daemon, place)).show(Told(daemon, shown[error], filtered=True))
-    rest = [error for error in errors if error not in shown]
-    if rest:
+    if rest := [error for error in errors if error not in shown]:
         reply.say(f"[{plural(len(rest), 'more error')} {LEFT_OUT}, in lines {rest[0].first}-{rest[-1].last}]")
     if is_full:
         headlines = {text: Row(n, n, shorten(text, 300)) for n, text, *_ in reversed([e.headline for e in rest])}
@@ -4808,7 +4749,8 @@ def match_remark(found: Findings) -> str:
 
 
 def request_line(url: Url, answer: Answer, quotes_body: bool = True, gap: str = ": ") -> str:
-    line = f"GET {one_line(url.path)}{gap if answer.status else ': '}{answer.status or HTTP_PROBLEMS[answer.problem]}"
+    outcome = f"{gap}{answer.status}" if answer.status else f": {HTTP_PROBLEMS.get(answer.problem, answer.problem)}"
+    line = f"GET {one_line(url.path)}{outcome}"
     if 300 <= answer.status < 400 and answer.location:
         return f"{line}, a redirect to {one_line(answer.location)}"
     start = " ".join(answer.body.split())[:200] if quotes_body else ""
@@ -5522,12 +5464,11 @@ class Session:
                 raise RpcError(INVALID_REQUEST, f"Request too large: the limit is {MAX_REQUEST_BYTES // MIB} MiB")
             if not line.strip():
                 return
-            try:
-                message = parse_json(line.decode("utf-8-sig"))
-            except (ValueError, RecursionError) as error:
-                raise RpcError(PARSE_ERROR, f"Parse error: {one_line(error)}") from None
+            message = parse_json(line.decode("utf-8-sig"))
             if isinstance(message, list) and not 0 < len(message) <= MAX_BATCH:
                 raise RpcError(INVALID_REQUEST, f"A batch must hold 1 to {MAX_BATCH} messages")
+        except (ValueError, RecursionError) as error:
+            return self.send(RpcError(PARSE_ERROR, f"Parse error: {one_line(error)}").response())
         except RpcError as error:
             return self.send(error.response())
         is_batch = isinstance(message, list)
