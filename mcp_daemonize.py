@@ -1437,16 +1437,16 @@ def adopt_orphans() -> bool:
         return False
 
 
-def ask_system(command: list[str]) -> list[bytes]:
-    """The lines that a system program prints; none if it is not installed."""
+def ask_system(command: list[str]) -> list[bytes] | None:
+    """The lines that a system program prints; None if it is not installed, stalls or is killed."""
     import subprocess
 
     env = {"PATH": "/bin:/usr/bin:/usr/sbin:" + os.environ.get("PATH", "/sbin"), "LC_ALL": "C"}
     try:
         done = subprocess.run(command, input=b"", capture_output=True, env=env, timeout=PROGRAM_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired):
-        return []
-    return done.stdout.splitlines()
+        return None
+    return done.stdout.splitlines() if done.returncode in (0, 1) else None  # 1 is for finding nothing
 
 
 def read_processes(pids: Iterable[int]) -> dict[int, Process]:
@@ -1468,7 +1468,7 @@ def process_table() -> dict[int, Process]:
         return read_processes(map(int, filter(str.isdigit, os.listdir("/proc"))))
     table = {}
     columns = ("pid", "ppid", "pgid", "state", "time", "lstart", "ucomm")  # lstart is five words
-    for line in ask_system(["ps", "-A", *(f"-o{column}=" for column in columns)]):
+    for line in ask_system(["ps", "-A", *(f"-o{column}=" for column in columns)]) or ():
         pid, parent, group, state, used, *rest = line.split()
         table[int(pid)] = Process(int(parent), int(group), state[:1], b"".join(rest[:5]), b" ".join(rest[5:]))
         parts = reversed(used.replace(b"-", b":").split(b":"))  # [[days-]hours:]minutes:seconds
@@ -2065,18 +2065,19 @@ def host_of(address: bytes) -> str:
     return socket.inet_ntop(family, address).replace("::ffff:", "")
 
 
-def posix_listeners() -> list[Listener]:
+def posix_listeners() -> list[Listener] | None:
     if HAS_PROC:
         return [Listener(port, host_of(address), 0, inode) for port, address, inode in linux_listening_sockets()]
     # lsof shows only our user's sockets. We do not connect to find others: that uses up a debugger's one accept.
-    found, fields = [], {}
-    for line in map(bytes.decode, ask_system(["lsof", "-nPw", "-iTCP", "-sTCP:LISTEN", "-Fptn"])):
+    # -b keeps it from stalling on a network mount.
+    found, fields, lines = [], {}, ask_system(["lsof", "-bnPw", "-iTCP", "-sTCP:LISTEN", "-Fptn"])
+    for line in map(bytes.decode, lines or ()):
         fields[line[:1]] = line[1:]
         host, _, number = line[1:].rpartition(":")
         if line.startswith("n") and number.isdecimal():
             host = host.replace("*", "::" if fields["t"] == "IPv6" else "0.0.0.0").strip("[]")
             found.append(Listener(int(number), host, int(fields["p"])))
-    return found
+    return None if lines is None else found
 
 
 def with_owners(listeners: list[Listener], pids: Iterable[int]) -> list[Listener]:
@@ -2834,7 +2835,7 @@ class Daemon:
         if self.usage.pids and set(usage.pids) - set(self.usage.pids):
             self.output.talk.bear_out(self.seen_at)
         self.usage, self.seen_at = usage, survey.taken_at
-        if survey.look is not Look.PROCESSES:
+        if survey.look is not Look.PROCESSES and not survey.is_blind:
             self.busy_ports &= {listener.port for listener in survey.listeners}
             self.ports.update(survey.of(self))
             self.note_programs(survey.programs.get(pid, "") for pid in usage.pids)
@@ -2978,7 +2979,8 @@ class Survey:
     def __init__(self, daemons: list[Daemon], look: Look, earlier: Survey | None = None) -> None:
         self.taken_at, self.look = time.monotonic(), look
         # Listeners first, so that no owner of one is too young to be among the processes.
-        listeners = [] if look is Look.PROCESSES else find_listeners()
+        found = [] if look is Look.PROCESSES else find_listeners()
+        listeners, self.is_blind = found or [], found is None
         table = ProcessTable(earlier.pids if earlier else set(), listeners)  # large, so not kept
         self.pids: set[str] = table.pids
         before = earlier.usages if earlier else {}
@@ -3065,7 +3067,8 @@ class Registry:
                 yield from old.stop(asker)
                 if was_running and old.survivor:
                     raise OSError(f"the system refuses our signals to its previous run, pid {old.survivor}")
-            busy_ports = {listener.port for listener in (yield from self.survey([], Look.PORTS)).listeners}
+            survey = yield from self.survey([], Look.PORTS)  # if that fails, any port may be a stranger's
+            busy_ports = set(range(65536)) if survey.is_blind else {listener.port for listener in survey.listeners}
             check()  # again: the stop took time, in which a link may have come to lead elsewhere
             if daemon.running:
                 yield from daemon.begin(busy_ports)
@@ -3660,7 +3663,7 @@ class Repeats(Answers):
     def close(self) -> None:
         if self.found.answer and self.found.answer.status:
             return super().close()
-        problem = "no connection" if self.is_over and not self.request else "no answer"
+        problem = "no connection" if self.is_over and not (self.request or self.watch.survey.is_blind) else "no answer"
         logged = [error for error in self.output.errors.sure_after(self.after) if error.origin.number > self.after]
         self.remember((self.is_over and self.found.answer) or Answer(problem=problem), logged)
 
@@ -4693,7 +4696,8 @@ def status(result: Result) -> str:
     """This always ends its line, so that no full stop sticks to a URL."""
     pid, urls = whereabouts(result.daemon, result.survey)
     needs_no_port = result.found.match and result.daemon.output.talk.is_watcher and not result.outcome.is_failure
-    return f"{pid}, listening on {urls}" if urls else pid if needs_no_port else f"{pid}, not listening yet"
+    silence = "ports unknown" if result.survey.is_blind else "not listening yet"
+    return f"{pid}, listening on {urls}" if urls else pid if needs_no_port else f"{pid}, {silence}"
 
 
 def ending_problem(daemon: Daemon, waiting: str) -> str:

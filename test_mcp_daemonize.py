@@ -1559,6 +1559,20 @@ class PortsTest(ServerTest):
         self.assertOk(self.server.reply(listing), "Running daemons:")
 
     @posix_only
+    def test_a_look_that_fails_is_unknown_and_accepts_no_stranger(self):
+        gate, lsof = Path(self.folder, "gate"), Path(self.folder, "lsof")
+        lsof.write_text(f'#!/bin/sh\n[ -e {gate} ] && exit 2\nexec lsof "$@"\n')
+        lsof.chmod(0o755)
+        self.serve(module=self.altered('["lsof",', f'["{lsof}",'), portable=True)
+        with socket.create_server(("127.0.0.1", 0)) as stale:
+            gate.touch()
+            self.assertOk(self.start(IDLE, timeout=0), "Daemon started successfully", "ports unknown")
+            gate.unlink()
+            reply = self.start(IDLE, port=stale.getsockname()[1], url="/", timeout=1)
+            self.assertFails(reply, "daemon d is already running", "held by another process")
+            self.assertEqual(select.select([stale], [], [], 0)[0], [])
+
+    @posix_only
     def test_calls_that_come_during_one_lsof_share_the_next(self):
         gate, port = self.slow_lsof(), free_port()
         puppet, looks = self.puppet(), Path(f"{gate}.looks")
