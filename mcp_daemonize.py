@@ -1654,6 +1654,7 @@ def prepare_keeper() -> int:
     if not HAS_PROC:
         import subprocess  # noqa: F401 (now, since an upgrade may have removed it by the time of the stop)
     signals, writer = os.pipe()
+    os.set_blocking(signals, False)
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
@@ -1688,7 +1689,8 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
         os.close(stdin)  # so that a write fails once the daemon has closed its input
     while keeper.step():
         timeout = max(keeper.due_at() - time.monotonic(), 0) if keeper.due_at() < NEVER else None
-        for source in select.select(sources, [], [], timeout)[0]:
+        # A signal that comes as `select` returns is not in its answer, but must be known before we send SIGINT.
+        for source in {signals, *select.select(sources, [], [], timeout)[0]}:
             data = read_some(source, 1 if source == 0 else MIB)
             if source == signals and any(number != signal.SIGCHLD for number in data):
                 keeper.must_stop = keeper.is_signalled = True

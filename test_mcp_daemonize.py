@@ -2804,6 +2804,15 @@ class StoppingTest(ServerTest):
             self.assertEqual(list(puppet.connection.recv(9)), [expected])
             self.server.process.wait(PATIENCE)
 
+    def test_a_signal_that_the_keeper_gets_just_as_the_server_goes_is_heeded(self):
+        late = self.altered("select.select(sources, [], [], timeout)", "select.select(sources[1:], [], [], 0.5)")
+        self.serve("--stop-timeout", "20", module=late)  # its select never reports a signal
+        self.start(py(self.counting_signals()), timeout=0)
+        puppet = self.lifelines.accept()
+        endings()["opencode"](self.server)
+        self.assertEqual(list(puppet.connection.recv(9)), [signal.SIGTERM])
+        self.server.process.wait(PATIENCE)
+
     def test_ctrl_c_reaches_the_job_of_an_interactive_shell(self):
         self.serve("--stop-timeout", "20")
         self.start(["bash", "--norc", "-ic", '"$@"; true', "bash", *py(self.counting_signals())], pty=True, timeout=0)
