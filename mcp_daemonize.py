@@ -1724,6 +1724,9 @@ SMALL_READ = 1000 if sys.platform == "darwin" else 4000  # bytes: just less than
 HOST_SIGNALS_DESCENDANTS = "OPENCODE" in os.environ
 PYTHON = os.path.realpath(sys.executable)  # past a virtual environment, which may be deleted under us
 
+# Under any of these, bare `vitest` runs once even on a terminal.
+AGENT_SIGNS = r"AI_AGENT|CLAUDE_?CODE|GEMINI_CLI|OPENCODE|CODEX_(SANDBOX|THREAD_ID)|(CURSOR|COPILOT)_AGENT|COPILOT_CLI"
+
 KEEPER_GLOBALS = (
     "HAS_PROC HAS_SUBREAPER HOST_SIGNALS_DESCENDANTS NEVER MIB"
     " PROGRAM_TIMEOUT WORKER_TIMEOUT KILL_TIMEOUT STOP_POLL WORKER_POLL"
@@ -1752,6 +1755,11 @@ def interpreter() -> str:
     return PYTHON if os.path.exists(PYTHON) else sys.executable
 
 
+def runs_under_uvx() -> bool:
+    """It makes us an environment that it does not activate, as `uv run` would the project's."""
+    return "UV" in os.environ and sys.prefix not in (sys.base_prefix, os.environ.get("VIRTUAL_ENV"))
+
+
 def user_environment() -> dict[str, str]:
     """Ours, less what starting Python has added to it."""
     env = dict(os.environ)
@@ -1763,6 +1771,9 @@ def user_environment() -> dict[str, str]:
         added = r"^(?:[^:]*/versions/[^:]+/bin:)?(?:[^:]*/(?:libexec|plugins/[^:/]+/bin):)*"
         env = {key: value for key, value in env.items() if key not in ("PYENV_VERSION", "PYENV_DIR", "PYENV_HOOK_PATH")}
         env["PATH"] = re.sub(added, "", env["PATH"])
+    first, _, rest = env.get("PATH", "").partition(os.pathsep)
+    if runs_under_uvx() and first == os.path.dirname(sys.executable):
+        env["PATH"] = rest
     return env
 
 
@@ -1775,6 +1786,7 @@ class Spec(NamedTuple):
     pty: bool
     inherited: dict[str, str]
     restart_on_edit: bool = False
+    by_agent: bool = True
 
     def is_twin_of(self, other: Spec) -> bool:
         return self.command == other.command and os.path.realpath(self.workdir) == os.path.realpath(other.workdir)
@@ -1787,8 +1799,8 @@ class Spec(NamedTuple):
 
     def environment(self) -> dict[str, str]:
         # Astro detaches and logs to a file when it detects an agent, unless it takes itself to have done so.
-        env = {"PYTHONUNBUFFERED": "1", "NO_COLOR": "1", "ASTRO_DEV_BACKGROUND": "1"}
-        if not self.pty:  # on a terminal, this would take bare `vitest` out of its watch mode
+        env = dict.fromkeys(("PYTHONUNBUFFERED", "NO_COLOR", "ASTRO_DEV_BACKGROUND", "ASTRO_PREVIEW_BACKGROUND"), "1")
+        if self.by_agent:  # for a person, Next would write AGENTS.md
             env["AI_AGENT"] = "mcp-daemonize"  # Vite prints the browser's errors only for an agent
         if WINDOWS:  # where Python would write to a pipe in the ANSI code page
             env["PYTHONIOENCODING"] = "utf-8"
@@ -1796,6 +1808,7 @@ class Spec(NamedTuple):
         if "FORCE_COLOR" in {**env, **self.env} and "NO_COLOR" not in self.inherited:
             del env["NO_COLOR"]  # the caller has chosen, and Node warns when it sees both
         if self.pty:
+            env = {key: value for key, value in env.items() if not re.fullmatch(AGENT_SIGNS, key)}
             env.update(TERM="xterm-256color", PAGER="cat", GIT_PAGER="cat", MANPAGER="cat")
             env.update(LINES=str(ROWS), COLUMNS=str(COLUMNS))
         return {**env, **{key.upper() if WINDOWS else key: value for key, value in self.env.items()}}
@@ -4980,9 +4993,9 @@ def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, at: floa
 class Tools:
     """One client's tools, with a method for each. It returns the `Reply`, or raises `Failure` with its text."""
 
-    def __init__(self, registry: Registry, policy: Policy, env: dict[str, str], tells_news: bool = True) -> None:
+    def __init__(self, registry: Registry, policy: Policy, env: dict[str, str], is_agent: bool = True) -> None:
         self.registry, self.loop, self.policy, self.env = registry, registry.loop, policy, env
-        self.reader, self.tells_news = Reader(registry, tells_news), tells_news
+        self.reader, self.is_agent = Reader(registry, is_agent), is_agent
 
     def call(self, tool: Tool, given: Json) -> Steps[tuple[str, bool]]:
         self.registry.forget_old()
@@ -5004,7 +5017,7 @@ class Tools:
         self.reader.note(reply.told)
         room = MAX_REPLY_BYTES - size(reply.lines)
         room = room if room > 0 else MAX_NOTICE_BYTES  # only a long list is ever past the limit
-        news = notices(self.registry, self.reader, room) if self.tells_news else Reply()
+        news = notices(self.registry, self.reader, room) if self.is_agent else Reply()
         self.reader.note(news.told)
         return "\n".join(reply.lines + news.lines), reply.is_error
 
@@ -5067,7 +5080,7 @@ class Tools:
             return old, False
 
         spec = Spec(command, workdir, asked.pop("env", {}), asked.pop("pty", False), self.env)
-        spec = spec._replace(restart_on_edit=asked.pop("restart_on_edit", False))
+        spec = spec._replace(restart_on_edit=asked.pop("restart_on_edit", False), by_agent=self.is_agent)
         if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path(self.env)]):
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
         daemon, is_new = yield from self.registry.in_turn(name, steps())
@@ -5700,7 +5713,7 @@ class Holder:
         options, env = dict(greeting["options"]), dict(greeting["env"])
         self.linger = as_number(options.get("linger", self.linger), whole=False)
         self.must_leave = self.must_leave or "leave" in options
-        return Tools(self.registry, make_policy(options), env, tells_news="action" not in options)
+        return Tools(self.registry, make_policy(options), env, is_agent="action" not in options)
 
     def accept(self, link: socket.socket) -> None:
         with suppress(OSError):  # no thread is to be had, so it sees its socket close

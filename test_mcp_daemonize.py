@@ -1251,10 +1251,25 @@ class EnvironmentTest(ServerTest):
         self.assertEqual(self.seen("NO_COLOR", env=["FORCE_COLOR=1"]), "None")
 
     def test_tools_are_asked_to_show_what_they_would_hide(self):
-        self.assertEqual(self.seen("AI_AGENT", "ASTRO_DEV_BACKGROUND"), "mcp-daemonize 1")
+        self.assertEqual(self.seen("AI_AGENT", "ASTRO_DEV_BACKGROUND", "ASTRO_PREVIEW_BACKGROUND"), "mcp-daemonize 1 1")
         self.assertEqual(self.start(py("print('\\u2713')"), until_exit=True).texts, ["✓"])
         if not WINDOWS:
             self.assertEqual(self.seen("AI_AGENT", pty=True), "None")
+
+    @posix_only
+    def test_a_terminal_shows_no_sign_of_an_agent_unless_the_call_sets_one(self):
+        signs = ("AI_AGENT", "CLAUDECODE", "GEMINI_CLI")
+        self.serve(env=dict.fromkeys(signs, "1"))
+        self.assertEqual(self.seen(*signs), "1 1 1")
+        self.assertEqual(self.seen(*signs, pty=True, env=["GEMINI_CLI=2"]), "None None 2")
+
+    def test_what_uvx_added_is_taken_out_but_not_a_projects_own_environment(self):
+        module = self.altered("sys.prefix not in (sys.base_prefix,", "'/cache' not in (sys.base_prefix,")
+        ours = os.path.dirname(sys.executable)
+        for active, first in (("/project", self.folder), ("/cache", ours)):
+            path = os.pathsep.join([ours, self.folder, os.environ["PATH"]])
+            self.serve(module=module, env={"UV": "uv", "VIRTUAL_ENV": active, "PATH": path})
+            self.assertEqual(self.seen("PATH").split(os.pathsep)[0], first)
 
     @posix_only
     def test_what_pyenvs_shim_added_is_taken_out(self):
@@ -3342,6 +3357,8 @@ class SharingTest(ServerTest):
         done = self.command("run", "d", "--", *py("print(sys.argv[1:]); sys.exit(3)"), "--", "-x")
         self.assertEqual(done, (3, "['--', '-x']\n", "mcp-daemonize: d has ended (exit code 3)\n"))
         self.assertIn("command not found", self.command("run", "d", "--", "no-such-program")[2])
+        sign = py("print(os.environ.get('AI_AGENT'))")
+        self.assertEqual(self.command("run", "d", "--", *sign, env=environment({}))[1], "None\n")
 
     def test_a_person_reads_and_waits_from_a_folder_below(self):
         self.client()
