@@ -2450,6 +2450,8 @@ ENV_FILE = r"\.env(?:\.(?!example|sample|template|.*\.sw)[\w.]+)?"
 TEST_FILE = r"/(?:tests?|__tests__|spec|e2e)/|/(?:test_|conftest)[^/]*$|[._](?:test|spec|d)\.\w+$"  # or only types
 NEVER_SOURCE = r"\..*|node_modules|__pycache__|site-packages|venv|_build|_site"
 SELDOM_SOURCE = r"env|vendor|deps|dist|build|out|target|bin|obj|tmp|logs?|coverage|storage"  # but inside src or app
+# Single-page apps serve their routes only to a request for HTML, and pass only other requests on to their API.
+NOT_A_PAGE = r"/(?:api|graphql|v\d+|health|healthz|readyz|ping)(?:/|$)|\.\w+$"
 NOT_HTTP = r"postgres|postmaster|redis.*|valkey.*|mysqld|mariadbd|mongod|memcached"
 NOT_HTTP_PORTS = (3306, 5432, 5672, 6379, 11211, 27017)  # of the same, and RabbitMQ, when Docker holds them
 
@@ -2481,7 +2483,8 @@ def http_get(listener: Listener, url: Url, timeout: float) -> Answer:
     """It blocks, knows no proxy and follows no redirect."""
     import socket
 
-    request = f"GET {url.path} HTTP/1.1\r\nHost: {url.host}:{listener.port}\r\nAccept: */*\r\nConnection: close\r\n\r\n"
+    accept = "*/*" if re.search(NOT_A_PAGE, url.path.partition("?")[0]) else "text/html,*/*;q=0.8"
+    headers = f"Host: {url.host}:{listener.port}\r\nAccept: {accept}\r\nConnection: close\r\n"
     with ExitStack() as stack:
         try:
             link = stack.enter_context(socket.create_connection((address_of(listener), listener.port), timeout))
@@ -2491,7 +2494,7 @@ def http_get(listener: Listener, url: Url, timeout: float) -> Answer:
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # dev servers sign their own
                 link = stack.enter_context(context.wrap_socket(link, server_hostname=url.host.strip("[]")))
-            link.sendall(request.encode())
+            link.sendall(f"GET {url.path} HTTP/1.1\r\n{headers}\r\n".encode())
         except OSError as error:
             return Answer(problem="no TLS" if type(error).__name__ == "SSLError" else "no connection")
         return read_answer(link)

@@ -2575,6 +2575,15 @@ class UrlTest(PatientTest):
         code = "time.sleep(.5); print('Reloading...'); time.sleep(2); status = b'201'; print('ready')"
         self.assertOk(self.working(puppet, code, "d", url="/"), "GET /: 201")
 
+    def test_a_page_is_asked_for_as_a_browser_would_and_a_chunked_body_is_whole(self):
+        answer = (
+            "b'HTTP/1.1 103 Early Hints\\r\\n\\r\\nHTTP/1.1 200 OK\\r\\nTransfer-Encoding: chunked\\r\\n\\r\\n"
+            "9\\r\\n12\\nface\\n \\r\\n4\\r\\n%s\\r\\n0\\r\\n\\r\\n' % (b'page' if b'text/html' in link.recv(999) else b'data')"
+        )
+        command = py(listening().replace("time.sleep(99)", f"\nwhile link := s.accept()[0]: link.send({answer})"))
+        for path, kind in (("/cart?a.b", "page"), ("/api/cart", "data"), ("/src/a.ts", "data"), ("/health", "data")):
+            self.assertIn(f'GET {path}: 200, body "12 face {kind}"', self.start(command, url=path))
+
     def test_a_body_with_no_end_is_cut_short(self):
         self.web()
         for path in ("/endless", "/drip"):
