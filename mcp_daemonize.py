@@ -6002,14 +6002,16 @@ def act(options: Json) -> int:
     return 1 if client.failed or text.startswith("Errors in ") else 0
 
 
-CHECK_SERVER = (
-    "import http.server as h, socketserver as s; web = s.TCPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler);"
-    "print('port', web.server_address[1]); web.serve_forever()"
+CHECK_SERVER = (  # it ends by itself, in case the check finds that we cannot end it
+    "import http.server as h, socketserver as s, threading as t, time;"
+    "web = s.TCPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler); print('port', web.server_address[1]);"
+    "t.Thread(target=web.serve_forever, daemon=True).start(); time.sleep(60)"
 )
+CHECK_PARENT = "import subprocess, sys; subprocess.run(sys.argv[1:])"  # a Store Python's children leave our Job Object
 
 
 class Check:
-    """Runs a small web server through a second copy of this program, as a host would."""
+    """Runs a small web server, as a daemon's child, through a second copy of this program, as a host would."""
 
     def __init__(self, folder: str) -> None:
         self.folder, self.port = folder, 0
@@ -6031,7 +6033,7 @@ class Check:
                 server.kill()
 
     def start(self, client: Client, title: str) -> str:
-        command = [interpreter(), "-Iuc", CHECK_SERVER]
+        command = [interpreter(), "-Ic", CHECK_PARENT, interpreter(), "-Iuc", CHECK_SERVER]
         reply = client.call("start", name="check", command=command, workdir=self.folder, wait_for=r"port \d+")
         found = re.search(r"(?s)^Daemon started successfully.*: port (\d+)", reply)
         self.step(title, found, reply)

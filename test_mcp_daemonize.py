@@ -1749,7 +1749,8 @@ class RefusalTest(PatientTest):
         self.assertNotIn("Error", "".join(self.call("logs", grep="Import|Module").texts))
 
     def test_a_program_that_has_gone(self):
-        os.symlink(shutil.which("env"), self.folder + "/run")
+        Path(self.folder, "run").write_text('#!/bin/sh\nexec "$@"\n')
+        os.chmod(self.folder + "/run", 0o755)
         self.start(["./run", *py(self.lifelines.code)], timeout=0)
         puppet = self.lifelines.accept()
         os.remove(self.folder + "/run")
@@ -2382,8 +2383,7 @@ class EditTest(PatientTest):
 
     @linux_only
     def test_a_daemons_language_is_that_of_its_processes(self):
-        os.symlink(shutil.which("sleep"), Path(self.folder, "postgres"))
-        self.start(["./postgres", "99"], "db", timeout=0)
+        self.start(["sleep", "99"], "db", timeout=0)
         self.start(["env", *IDLE], timeout=0.5)
         Path(self.folder, "jobs.py").touch()
         self.assertOk(self.wait(), NO_REACTION, "From d: runs code from before jobs.py", "No news from db.")
@@ -3133,7 +3133,7 @@ class LogFileTest(ServerTest):
     def test_without_the_flag_nothing_is_written(self):
         self.serve(cwd=self.folder, env={"HOME": self.folder, "TMPDIR": self.folder})
         self.assertNotIn("Log file", self.start(printing("up\n"), wait_for="up"))
-        self.assertEqual(os.listdir(self.folder), [])
+        self.assertEqual(set(os.listdir(self.folder)) - {"Library"}, set())  # Apple's Python keeps its caches there
 
     def test_names_neither_escape_nor_collide_even_across_servers(self):
         self.serve("--log-dir", self.logs)

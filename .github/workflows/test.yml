@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-latest, windows-latest]
+        os: [ubuntu-24.04, macos-latest, windows-latest] # later Ubuntu images have no Python 3.8
         python: ["3.8", "3.x"] # the oldest that we support, and the newest that the runner has
     runs-on: ${{ matrix.os }}
     timeout-minutes: 20
