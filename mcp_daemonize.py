@@ -4642,7 +4642,7 @@ def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Baseline) -> 
         last_words = excerpt(daemon, max(daemon.after, since, log.total - FEW_LINES), MAX_NOTICE_BYTES // 3, FEW_LINES)
         told = Told(daemon, () if query.grep else last_words.rows, filtered=True)
         return (
-            reply.say(NO_ERRORS, "Its last lines:" if told.rows else "")
+            reply.say(NO_ERRORS, "[its last lines]" if told.rows else "")
             .show(told)
             .extend(end)
             .say(footer(daemon, log.total))

@@ -26,7 +26,7 @@ import types
 import unicodedata
 import unittest
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -1783,6 +1783,8 @@ class RefusalTest(PatientTest):
             for descriptor in range(3, 1100):
                 os.dup2(2, descriptor)
 
+        if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2000:
+            self.skipTest("needs a higher limit on descriptors")
         self.serve(preexec_fn=leak, close_fds=False)
         self.assertOk(self.start(printing("up\n"), wait_for="up"), "Daemon started successfully")
 
@@ -2576,10 +2578,9 @@ class UrlTest(PatientTest):
         self.assertOk(self.working(puppet, code, "d", url="/"), "GET /: 201")
 
     def test_a_page_is_asked_for_as_a_browser_would_and_a_chunked_body_is_whole(self):
-        answer = (
-            "b'HTTP/1.1 103 Early Hints\\r\\n\\r\\nHTTP/1.1 200 OK\\r\\nTransfer-Encoding: chunked\\r\\n\\r\\n"
-            "9\\r\\n12\\nface\\n \\r\\n4\\r\\n%s\\r\\n0\\r\\n\\r\\n' % (b'page' if b'text/html' in link.recv(999) else b'data')"
-        )
+        head = b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+        chunks = b"9\r\n12\nface\n \r\n4\r\n%s\r\n0\r\n\r\n"
+        answer = f"{head + chunks} % (b'page' if b'text/html' in link.recv(999) else b'data')"
         command = py(listening().replace("time.sleep(99)", f"\nwhile link := s.accept()[0]: link.send({answer})"))
         for path, kind in (("/cart?a.b", "page"), ("/api/cart", "data"), ("/src/a.ts", "data"), ("/health", "data")):
             self.assertIn(f'GET {path}: 200, body "12 face {kind}"', self.start(command, url=path))
@@ -2733,9 +2734,13 @@ def endings():
 class NoSurvivorsTest(ServerTest):
     def run_row(self, ending):
         """Run every tree, on a pipe and on a terminal, under one server. Returns the trees that outlive `ending`."""
+        with ExitStack() as stack:  # macOS gives a process 256 descriptors
+            return self.survivors(ending, lambda: stack.enter_context(closing(Lifelines())))
+
+    def survivors(self, ending, new_lifelines):
         server, cells = self.serve("--stop-timeout", "0.3", reads=False), {}
         for kind, pty in itertools.product(trees(self.lifelines), (False, True)):
-            name, lifelines = f"{kind}, pty={pty}", self.new_lifelines()
+            name, lifelines = f"{kind}, pty={pty}", new_lifelines()
             command, count = trees(lifelines)[kind]
             server.send("start", name, command=command, workdir=self.folder, pty=pty, timeout=0)
             cells[name] = (lifelines, count)
@@ -3279,6 +3284,7 @@ class SharingTest(ServerTest):
             self.assertFails(client.reply(wait), "wait for" if ending == "--all" else "the holder has ended")
             for puppet in puppets:
                 puppet.wait_for_death()
+            lifelines.close()
             until(lambda: client.call("list") == "No daemons running")
 
     def test_twenty_clients_and_a_stale_socket_make_one_holder(self):
