@@ -28,7 +28,8 @@ import sys
 
 if __name__ == "__main__":  # a project's own queue.py or socket.py, beside us or on PYTHONPATH, must not be imported
     THEIRS = [os.path.dirname(os.path.realpath(__file__)), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    sys.path.sort(key=lambda folder: os.path.realpath(folder) in map(os.path.realpath, THEIRS))
+    FOUND = [os.stat(folder or ".") for folder in THEIRS if os.path.exists(folder or ".")]  # the cwd may have no path
+    sys.path.sort(key=lambda x: os.path.exists(x) and any(os.path.samestat(os.stat(x), theirs) for theirs in FOUND))
 
 # Modules that only some paths need are imported there, to keep launch fast and memory low.
 import codecs
@@ -63,7 +64,7 @@ __all__ = ["__version__", "main"]
 MIB = 1024 * 1024
 MAX_REQUEST_BYTES = 4 * MIB
 MAX_BATCH = 1000  # messages in a batch, and one client's pending requests
-MAX_UNSENT_BYTES = 16 * MIB  # for a client of a holder, before it is dropped
+MAX_UNSENT_BYTES = 16 * MIB  # for a client of a holder or of a relay, before it is dropped
 MAX_REPLY_BYTES = 8000  # the most that every host passes to the model whole
 MAX_NOTICE_BYTES = 2600
 ONE_NOTICE_BYTES = 820  # a line that holds the longest name and a cause
@@ -149,7 +150,8 @@ LOOK_TIMEOUT = 2  # for a look at the workdirs' files
 REPOSITORY_TIME = 0.2  # until which it goes on to the rest of their repository
 INPUT_TIMEOUT = 2  # for a daemon to take input, and again to answer it
 LINGER = 900  # that a holder stays after its last client
-JOIN_TIMEOUT = 10  # for a holder's greeting
+JOIN_TIMEOUT = 5  # for a holder to start, and again for its greeting
+JOIN_POLL = 0.02
 CLOSING_TIME = 0.1  # what pending calls get after the end of input
 FLUSH_TIMEOUT = 2  # for a pipe's last bytes to be taken
 NEVER = float("inf")
@@ -2381,12 +2383,25 @@ def private_folder(stem: str, create: bool) -> str:
     return path
 
 
-def lock_folder(path: str, wait: bool) -> ExitStack:
-    with ExitStack() as lock:
-        descriptor = os.open(path, os.O_RDONLY)
-        lock.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+def try_lock(path: str) -> ExitStack | None:
+    """The file holds our pid meanwhile, and goes with the lock."""
+    with ExitStack() as lock, suppress(BlockingIOError):
+        file = lock.enter_context(open(path, "a"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        print(os.getpid(), file=file, flush=True)
+        lock.callback(remove, path)
         return lock.pop_all()
+    return None
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def peer_pid(link: socket.socket) -> int:
+    level, option = (0, 2) if sys.platform == "darwin" else (1, 17)  # LOCAL_PEERPID, or SO_PEERCRED
+    return int(struct.unpack_from("i", link.getsockopt(level, option, 12))[0])
 
 
 def prepare_server() -> None:
@@ -4404,6 +4419,11 @@ def whereabouts(daemon: Daemon, survey: Survey) -> tuple[str, str]:
     return who, shorten(" ".join(url_of(each, daemon, survey) for each in survey.of(daemon).values()), 1000)
 
 
+def not_found(registry: Registry, name: str) -> str:
+    names = shorten(", ".join(sorted(registry.daemons)), 2000)
+    return f"daemon {one_line(name, 600)} not found. " + (f"Known daemons: {names}" if names else "There are none.")
+
+
 def local_program(spec: Spec, names: Iterable[str]) -> str:
     for name, folder in product(names, (".venv/bin", ".venv/Scripts", "venv/bin", "node_modules/.bin")):
         if any(os.path.isfile(os.path.join(spec.workdir, folder, name + ending)) for ending in ("", ".exe")):
@@ -4462,6 +4482,10 @@ class Reply:
     def __init__(self, *lines: str, limit: int = MAX_REPLY_BYTES) -> None:
         self.lines, self.limit, self.is_error = list(filter(None, lines)), limit, False
         self.told: list[Told] = []
+        self.data: Json = {}  # for the person's commands, which must not parse our prose
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
 
     @property
     def room(self) -> int:
@@ -4661,6 +4685,26 @@ def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Baseline) -> 
         reply.say(*map(str, fit(sorted(headlines.values()), HEADLINES_BYTES, lambda row: row.first)))
     resume = max(error.last for error in shown) if rest and query.since is not None else log.total
     return reply.extend(end).say(footer(daemon, resume))
+
+
+def followed_lines(daemon: Daemon, since: int, end: int) -> list[str]:
+    """For a person: nothing is folded, and the errors among lines that have been dropped are still shown."""
+    log = daemon.output.log
+    rescued = [
+        row for error in daemon.output.errors.after(since) for row in error.rows if since < row.first <= log.dropped
+    ]
+    texts = [row.text if row.repeats else str(row).strip() for row in [*dropped_remark(log, since), *sorted(rescued)]]
+    return texts + [text for _, text in log.lines(max(since, log.dropped), end)]
+
+
+def followed_errors(daemon: Daemon, since: int, most: int) -> list[str]:
+    """Of one that has only grown, the new part."""
+    lines = []
+    for error in daemon.output.errors.after(since)[-most:]:
+        is_new = error.origin.number > since
+        lines += [error_heading(error, daemon, Baseline())] if is_new else []
+        lines += [str(row) for row in error.rows if is_new or row.last > since]
+    return lines
 
 
 def untold_endings(registry: Registry, reader: Reader) -> list[Daemon]:
@@ -5000,7 +5044,7 @@ class Tools:
         self.registry, self.loop, self.policy, self.env = registry, registry.loop, policy, env
         self.reader, self.is_agent = Reader(registry, is_agent), is_agent
 
-    def call(self, tool: Tool, given: Json) -> Steps[tuple[str, bool]]:
+    def call(self, tool: Tool, given: Json) -> Steps[Reply]:
         self.registry.forget_old()
         try:
             steps = tool.handler(self, **tool.parse(given))
@@ -5022,7 +5066,7 @@ class Tools:
         room = room if room > 0 else MAX_NOTICE_BYTES  # only a long list is ever past the limit
         news = notices(self.registry, self.reader, room) if self.is_agent else Reply()
         self.reader.note(news.told)
-        return "\n".join(reply.lines + news.lines), reply.is_error
+        return reply.say(*news.lines)
 
     def reply(self, *about: Daemon) -> Reply:
         """A reply about those daemons, with room set aside for news of the others."""
@@ -5039,8 +5083,7 @@ class Tools:
     def find(self, name: str) -> Daemon:
         if name in self.registry.daemons:
             return self.registry.daemons[name]
-        names = shorten(", ".join(sorted(self.registry.daemons)), 2000)
-        raise Failure(f"daemon {name} not found. " + (f"Known daemons: {names}" if names else "There are none."))
+        raise Failure(not_found(self.registry, name))
 
     def find_own(self, name: str, verb: str) -> Daemon:
         """A daemon that this client started, or could have."""
@@ -5064,6 +5107,7 @@ class Tools:
             reply.say(good_news(result, success))
         reply.say(match_remark(result.found), answer_remark(result), *holder_remarks(result, ports, survey))
         reply.say(errors_remark(result), *state_remarks(result), *notes)
+        reply.data.update(has_errors=bool(result.found.errors), log=daemon.output.born_at)
         most = {Outcome.TIMED_OUT: 2 * FEW_LINES, Outcome.STILL_RUNNING: FEW_LINES}.get(result.outcome, EXCERPT_LINES)
         return with_output(reply, daemon, after, most, result)
 
@@ -5074,9 +5118,10 @@ class Tools:
                 return (yield from self.launch(name, spec, asked)), True
             self.check(name, spec)
             if not old.spec.is_twin_of(spec) or old.spec.env != spec.env:
+                holder = f"{one_line(' '.join(old.spec.command))} in {one_line(old.spec.workdir)}"
                 raise Failure(
-                    f"failed to start daemon {name}: that name is in use by {one_line(' '.join(old.spec.command))},"
-                    " with another command, workdir or env. Call daemonize_stop first, or choose another name."
+                    f"failed to start daemon {name}: that name is in use by {holder}, with another command, workdir"
+                    " or env. Call daemonize_stop first, or choose another name."
                 )
             if spec.restart_on_edit:  # approving this start approves them
                 old.spec, old.output.talk.is_watcher = old.spec._replace(restart_on_edit=True), True
@@ -5088,7 +5133,9 @@ class Tools:
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
         daemon, is_new = yield from self.registry.in_turn(name, steps())
         note = "To change pty, stop it first." if spec.pty != daemon.spec.pty else ""
-        return (yield from self.await_start(daemon, asked, is_new, note))
+        reply = yield from self.await_start(daemon, asked, is_new, note)
+        reply.data["is_new"] = is_new
+        return reply
 
     def restart(self, name: str, **asked: Any) -> Steps[Reply]:
         def steps() -> Steps[Daemon]:
@@ -5209,6 +5256,7 @@ class Tools:
                 break
         reviews = review_all(registry.edits, baselines, busy | (baselines.keys() - settled.keys()))
         reply = self.reply(*settled).say(first_line(reviews), "" if reviews else "No daemons running")
+        reply.data["has_errors"] = any(review.has_failed for review in reviews)
         if registry.unseen:
             reply.say(f"Could not see all the files in {one_line(', '.join(registry.unseen))}, so edits may be missed.")
         return verdict_report(reply, reviews, self.reader, looked_at), reviews
@@ -5439,6 +5487,11 @@ def tool_result(text: str, is_error: bool) -> Json:
     return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
 
+def is_for_the_model(request: Json) -> bool:
+    params = request.get("params")
+    return request.get("method") == "tools/call" and isinstance(params, dict) and str(params.get("name")) in TOOLS
+
+
 def refusal(request: Json, cause: str) -> Json:
     """The response to a request that never reached a session. A tool's is one that the model gets to read."""
     if request["method"] != "tools/call":
@@ -5568,7 +5621,8 @@ class Session:
                     progress = {"progressToken": token, "progress": seconds, "message": line}
                     self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
                 yield
-        return tool_result(*call.outcome())
+        reply: Reply = call.outcome()
+        return {**tool_result(str(reply), reply.is_error), **({} if self.tools.is_agent else {"_meta": reply.data})}
 
 
 # ======================================================================================
@@ -5593,23 +5647,27 @@ def as_line(message: object) -> bytes:
 class Outbox:
     """Writes on a thread of its own, so that a client that is slow to read holds up nothing else."""
 
-    def __init__(self, stream: IO[bytes], when_over: Callable[[], object]) -> None:
+    def __init__(self, stream: IO[bytes], when_over: Callable[[], object], limit: float) -> None:
         self.lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.when_over, self.limit = when_over, limit
         self.queued = self.written = 0  # bytes; each is counted by one thread
-        self.thread = start_thread(partial(self.write, stream, when_over))
+        self.thread = start_thread(partial(self.write, stream))
 
-    def write(self, stream: IO[bytes], when_over: Callable[[], object]) -> None:
+    def write(self, stream: IO[bytes]) -> None:
         with suppress(OSError), stream:
             for line in iter(self.lines.get, b""):
                 stream.write(line)
                 stream.flush()
                 self.written += len(line)
-        when_over()
+        self.when_over()
 
     def put(self, line: bytes) -> None:
         """An empty one closes the stream."""
-        self.queued += len(line)
-        self.lines.put(line)
+        if line and self.queued - self.written > self.limit:
+            self.when_over()
+        else:
+            self.queued += len(line)
+            self.lines.put(line)
 
 
 def warn(text: object) -> None:
@@ -5626,7 +5684,8 @@ def serve(options: Json) -> NoReturn:
         print("mcp-daemonize is waiting for an MCP client on stdin. Try --check or --help.", file=sys.stderr)
     loop = Loop()
     registry = Registry(loop, options, is_shared=False)
-    outbox = Outbox(open(1, "wb", closefd=False), lambda: loop.events.put(session.close))  # noqa: SIM115
+    limit = MAX_UNSENT_BYTES if "share" in options else NEVER  # without a holder, to give up would cost the daemons
+    outbox = Outbox(open(1, "wb", closefd=False), lambda: loop.events.put(session.close), limit)  # noqa: SIM115
     session: Session | Relay
     if "share" in options:
         session = Relay(loop, options, outbox.put)
@@ -5649,13 +5708,63 @@ def serve(options: Json) -> NoReturn:
 # Sharing: a holder that outlives its clients, and the relay that joins a host to it
 # ======================================================================================
 # host -- stdio -- relay -- Unix socket -- holder -- keepers. Each side's first line is a greeting, and
-# the rest is MCP. A client holds a lock on the sockets' folder until it has been greeted, and a holder
-# leaves only under that lock. So no two start a holder, and none joins one that is leaving.
+# the rest is MCP. Only a client that holds its folder's lock starts a holder, and one that reaches
+# a holder as it leaves tries again.
 
 SHARE_PROTOCOL = 1  # of the greetings
 SHUT_WR, SHUT_RDWR = 1, 2  # as in `socket`, which only some paths import
 SOCKETS = "/tmp/mcp-daemonize-"  # and the user's id. Hosts strip TMPDIR and XDG_RUNTIME_DIR, and a home may be remote
 HOLDER_OPTIONS = ("max_lines", "stop_timeout", "log_dir")
+
+
+class PersonsSession(Session):
+    """Also gives the person's commands the data that they need."""
+
+    def answer(self, method: str, params: Json) -> Steps[Json]:
+        if method == "daemonize/names":
+            return {"names": [name for name, daemon in self.tools.registry.daemons.items() if daemon.running]}
+        if method == "daemonize/follow":
+            return (yield from self.follow(**params))
+        return (yield from super().answer(method, params))
+
+    def follow(
+        self, name: str, log: float, since: int, tail: int, errors: bool, begun: str | None, until_end: bool
+    ) -> Steps[Json]:
+        """What comes after that line of that log. Given the unfinished line as last seen, it waits for a change."""
+        registry, state = self.tools.registry, None
+        while True:
+            runs = [daemon for daemon in (*registry.replaced, *registry.daemons.values()) if daemon.name == name]
+            logs = {daemon.output.born_at: daemon for daemon in runs if daemon.output.born_at >= log}
+            if not logs:
+                return {"problem": not_found(registry, name)}
+            born_at = min(logs) if log else max(logs)
+            daemon, since = logs[born_at], since if born_at == log else 0
+            held, is_over = daemon.output.log, daemon.state is State.GONE and not daemon.is_restarting
+            if is_over and since >= held.total and born_at < max(logs) and not until_end:
+                log = sorted(logs)[1]  # a new start of the name counts from 1 again
+                since = 0
+                continue
+            unfinished = "".join(text for _, text in held.lines(held.total)) if not errors else ""
+            is_news = since < held.total or begun != unfinished or (state or daemon.state) is not daemon.state
+            if is_news or (is_over and until_end) or self.loop.expired(NEVER):
+                break
+            state = daemon.state
+            yield
+        since = since if log or errors else max(held.total - tail, 0)
+        end = held.total if errors else min(held.total, max(since, held.dropped) + MAX_LINES)
+        lines = (
+            followed_errors(daemon, since, tail if not log else MAX_LINES)
+            if errors
+            else followed_lines(daemon, since, end)
+        )
+        has_ended = is_over and end == held.total
+        return {
+            "lines": lines,
+            "place": {"log": born_at, "since": end, "begun": unfinished if end == held.total else ""},
+            "is_behind": end < held.total,
+            "ending": state_of(daemon) if has_ended else "",
+            "code": 0 if daemon.stop_asked else daemon.code,
+        }
 
 
 class Connection:
@@ -5665,20 +5774,19 @@ class Connection:
         self.holder, self.link = holder, link
         self.session: Session | None = None
         self.is_closed = self.is_gone = False
-        self.outbox = Outbox(link.makefile("wb"), lambda: holder.loop.events.put(self.drop))
+        self.outbox = Outbox(link.makefile("wb"), lambda: holder.loop.events.put(self.drop), MAX_UNSENT_BYTES)
 
     def send(self, message: object) -> None:
-        if self.outbox.queued - self.outbox.written > MAX_UNSENT_BYTES:
-            self.drop()
-        else:
-            self.outbox.put(as_line(message))
+        self.outbox.put(as_line(message))
 
     def receive(self, line: bytes) -> None:
         if self.session:
             return self.session.receive(b"" if self.is_gone else line)
-        self.send({"protocol": SHARE_PROTOCOL, "pid": os.getpid(), "options": self.holder.options})
+        about = {"pid": os.getpid(), "version": __version__, "daemons": len(self.holder.registry.daemons)}
+        self.send({"protocol": SHARE_PROTOCOL, "options": self.holder.options, **about})
         try:
-            self.session = Session(self.holder.admit(json.loads(line)), self.send)
+            tools = self.holder.admit(json.loads(line))
+            self.session = (Session if tools.is_agent else PersonsSession)(tools, self.send)
         except (ValueError, LookupError, TypeError, RecursionError):
             self.is_closed = True
 
@@ -5707,32 +5815,33 @@ class Holder:
         self.path, self.inode, self.options, self.loop = path, os.stat(path).st_ino, options, Loop()
         self.registry = Registry(self.loop, options, is_shared=True)
         self.clients: list[Task] = []
-        self.linger: float = LINGER
-        self.must_leave = False
+        self.lingers: dict[bool, float] = {}  # the longest that agents, and that the person's commands, have given
+        self.has_had_agent = self.must_leave = False
 
     def admit(self, greeting: Json) -> Tools:
         if greeting["protocol"] != SHARE_PROTOCOL:
             raise ValueError
         options, env = dict(greeting["options"]), dict(greeting["env"])
-        self.linger = as_number(options.get("linger", self.linger), whole=False)
-        self.must_leave = self.must_leave or "leave" in options
-        return Tools(self.registry, make_policy(options), env, is_agent="action" not in options)
+        is_agent = "action" not in options
+        if "linger" in options:
+            self.lingers[is_agent] = max(self.lingers.get(is_agent, 0), as_number(options["linger"], whole=False))
+        self.has_had_agent, self.must_leave = self.has_had_agent or is_agent, self.must_leave or "leave" in options
+        return Tools(self.registry, make_policy(options), env, is_agent)
 
     def accept(self, link: socket.socket) -> None:
         with suppress(OSError):  # no thread is to be had, so it sees its socket close
             self.clients.append(self.loop.add(Connection(self, link).run()))
 
-    def outstay(self) -> Steps[ExitStack]:
-        """Returns the lock, once it is time to leave."""
+    def outstay(self) -> Steps[None]:
         alone_since = time.monotonic()
+        yield from self.loop.until(lambda: self.clients, JOIN_TIMEOUT)  # its starter is on its way
         while True:
             if self.clients:
                 self.clients, alone_since = [task for task in self.clients if not task.done], time.monotonic()
-            linger = self.linger if self.registry.daemons else 0
+            lingers = {True: LINGER, **self.lingers} if self.has_had_agent else self.lingers
+            linger = max(lingers.values(), default=LINGER) if self.registry.daemons else 0
             if self.must_leave or (not self.clients and self.loop.reached(alone_since + linger)):
-                with suppress(BlockingIOError):
-                    return lock_folder(os.path.dirname(self.path), wait=False)
-                self.loop.wake(time.monotonic() + STOP_POLL)
+                return
             yield
 
 
@@ -5751,7 +5860,9 @@ def hold(path: str, options: str) -> NoReturn:
         os._exit(0)
     prepare_server()
     holder = Holder(path, json.loads(options))
-    holder.loop.relay(connections(socket.socket(fileno=0)), holder.accept)
+    listener = socket.socket(fileno=0)
+    listener.listen()  # again, so that the kernel names us, and not our starter, as its owner
+    holder.loop.relay(connections(listener), holder.accept)
     life = holder.loop.add(holder.outstay())
     holder.loop.wake(0)
     while not life.done:
@@ -5771,8 +5882,7 @@ def socket_path(folder: str, create: bool) -> str:
 def start_holder(path: str, options: Json) -> None:
     import socket
 
-    with suppress(FileNotFoundError):
-        os.unlink(path)  # left by a holder that was killed
+    remove(path)  # left by a holder that was killed
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)
         listener.listen()
@@ -5781,44 +5891,76 @@ def start_holder(path: str, options: Json) -> None:
         subprocess.run(command, stdin=listener.fileno(), stdout=null, stderr=null, cwd="/", start_new_session=True)
 
 
-def join(folder: str, options: Json, may_start: bool) -> socket.socket | None:
-    """A connection to the folder's holder, ready for MCP."""
+def reach(path: str) -> socket.socket | None:
     import socket
 
-    path = socket_path(folder, create=may_start)
-    if not may_start and not os.path.exists(path):
-        return None
-    with lock_folder(os.path.dirname(path), wait=True), ExitStack() as undo:
-        link = undo.enter_context(socket.socket(socket.AF_UNIX))
-        link.settimeout(JOIN_TIMEOUT)
-        if link.connect_ex(path) in (errno.ENOENT, errno.ECONNREFUSED):
-            if not may_start:
-                return None
-            start_holder(path, options)
-            link = undo.enter_context(socket.socket(socket.AF_UNIX))
-            link.settimeout(JOIN_TIMEOUT)
-            link.connect(path)
+    link = socket.socket(socket.AF_UNIX)
+    link.settimeout(JOIN_TIMEOUT)
+    if link.connect_ex(path) not in (errno.ENOENT, errno.ECONNREFUSED):
+        return link
+    link.close()
+    return None
+
+
+def greet(link: socket.socket, folder: str, options: Json) -> Json:
+    """The holder's greeting; an empty one if it was just leaving."""
+    import socket
+
+    try:
         link.sendall(as_line({"protocol": SHARE_PROTOCOL, "options": options, "env": user_environment()}))
         with link.makefile("rb", 0) as stream:
-            greeting = json.loads(stream.readline() or "{}")
-        if greeting.get("protocol") != SHARE_PROTOCOL:
-            ending = f"is of another version. End it, and its daemons, with: kill {greeting.get('pid')}"
-            raise Failure(f"the holder of {folder} {ending if greeting else 'exited before it answered'}")
-        for name in HOLDER_OPTIONS:
-            if name in options and options[name] != greeting["options"].get(name):
-                warn(f"{as_flag(name)} is ignored: the holder keeps its first client's")
-        link.settimeout(None)
-        return link.dup()
+            greeting: Json = json.loads(stream.readline() or "{}")
+    except socket.timeout:
+        raise Failure(f"the holder of {folder}, pid {peer_pid(link)}, does not answer. Is it suspended?") from None
+    except OSError:
+        return {}
+    if greeting and greeting.get("protocol") != SHARE_PROTOCOL:
+        raise Failure(other_release(folder, greeting))
+    link.settimeout(None)
+    return greeting
+
+
+def other_release(folder: str, greeting: Json) -> str:
+    return f"the holder of {folder} is of another release. End it, and its daemons, with: kill {greeting.get('pid')}"
+
+
+def join(folder: str, options: Json, may_start: bool) -> tuple[socket.socket, Json] | None:
+    """A connection to the folder's holder, ready for MCP, and its greeting."""
+    path, deadline = socket_path(folder, create=may_start), time.monotonic() + JOIN_TIMEOUT
+    while time.monotonic() < deadline:
+        link = reach(path)
+        if not link and not may_start:
+            return None
+        if not link and (lock := try_lock(path + ".lock")):
+            with lock:
+                link = reach(path)
+                if not link:
+                    start_holder(path, options)
+                    link = reach(path)
+        with link or ExitStack():
+            if link and (greeting := greet(link, folder, options)):
+                return link.dup(), greeting
+        time.sleep(JOIN_POLL)
+    with suppress(OSError, IndexError), open(path + ".lock") as file:
+        raise Failure(f"pid {file.read().split()[-1]} is stuck starting a holder for {folder}. Is it suspended?")
+    raise Failure(f"the holder of {folder} does not answer")
 
 
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def current_folder() -> str:
+    try:
+        return os.path.realpath(os.getcwd())
+    except FileNotFoundError:
+        raise Failure("the current folder has been deleted") from None
+
+
 def shared_folder(options: Json) -> str:
-    if not options.get("share") and os.getcwd() == "/":
+    if not options.get("share") and current_folder() == "/":
         raise Failure("refusing to share / by default, which is where desktop hosts start us: give --share a folder")
-    return options.get("share") or os.path.realpath(os.getcwd())
+    return options.get("share") or current_folder()
 
 
 class Relay:
@@ -5827,7 +5969,7 @@ class Relay:
     def __init__(self, loop: Loop, options: Json, send: Callable[[bytes], None]) -> None:
         self.loop, self.options, self.send, self.folder = loop, options, send, shared_folder(options)
         self.pending: dict[object, Json] = {}  # the requests not yet answered, by id
-        self.closed_at = NEVER
+        self.closed_at, self.notice = NEVER, ""  # for the next reply of a tool
         self.link: socket.socket | None = None
         self.connect()
 
@@ -5836,8 +5978,14 @@ class Relay:
         return self.closed_at < NEVER and (not self.link or self.loop.reached(self.closed_at + FLUSH_TIMEOUT))
 
     def connect(self) -> None:
-        self.link = join(self.folder, self.options, may_start=True)
-        assert self.link
+        joined = join(self.folder, self.options, may_start=True)
+        assert joined
+        self.link, greeting = joined
+        for name in HOLDER_OPTIONS:
+            if name in self.options and self.options[name] != greeting["options"].get(name):
+                warn(f"{as_flag(name)} is ignored: the holder keeps its first client's")
+        if greeting.get("version") != __version__:
+            self.notice = f"Notice: {one_line(other_release(self.folder, greeting), 600)}"
         self.loop.relay(read_lines(self.link.makefile("rb"), MAX_UNSENT_BYTES), self.pass_back)
 
     @staticmethod
@@ -5866,12 +6014,16 @@ class Relay:
     def pass_back(self, line: bytes) -> None:
         if line.endswith(b"\n"):
             for message in self.messages_in(line):
-                self.pending.pop(message.get("id"), None)
+                is_read = is_for_the_model(self.pending.pop(message.get("id"), {})) and "result" in message
+                if self.notice and is_read and line.startswith(b"{") and len(line) + len(self.notice) < MAX_REPLY_BYTES:
+                    message["result"]["content"][0]["text"] += f"\n{self.notice}"
+                    line, self.notice = as_line(message), ""
             self.send(line)
         elif not line and self.link:
             self.link.close()
-            self.link = None
-            self.fail_pending("the holder has ended, which stops every shared daemon. The next call starts a new one.")
+            self.link, cause = None, "the holder has ended, which stops every shared daemon."
+            self.notice = "" if any(map(is_for_the_model, self.pending.values())) else f"Notice: {cause}"
+            self.fail_pending(f"{cause} The next call starts a new one.")
 
     def fail_pending(self, cause: str) -> None:
         for request in self.pending.values():
@@ -5893,113 +6045,141 @@ class Relay:
 class Client:
     """Enough of an MCP client to call our own tools."""
 
-    def __init__(self, requests: IO[bytes] | None, responses: IO[bytes] | None) -> None:
+    def __init__(self, requests: IO[bytes] | None, responses: IO[bytes] | None, folder: str = "") -> None:
         assert requests and responses
-        self.requests, self.responses = requests, responses
+        self.requests, self.responses, self.folder = requests, responses, folder
         self.failed = False  # the latest call
+        self.data: Json = {}  # that came with it
+
+    def send(self, number: int, method: str, params: Json) -> None:
+        self.requests.write(as_line({"jsonrpc": "2.0", "id": number, "method": method, "params": params}))
+        self.requests.flush()
 
     def ask(self, method: str, **params: object) -> Any:
         with suppress(ConnectionError):
-            self.requests.write(as_line({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
-            self.requests.flush()
-            if line := self.responses.readline():
-                return json.loads(line)["result"]
+            self.send(1, method, params)
+            for response in map(json.loads, self.responses):
+                if response.get("id") == 1:
+                    return response["result"]
         raise Failure("the server has ended, which stops its daemons")
 
     def call(self, tool: str, **arguments: object) -> str:
         result = self.ask("tools/call", name=f"daemonize_{tool}", arguments=arguments)
-        self.failed = result["isError"]
+        self.failed, self.data = result["isError"], result.get("_meta", {})
         return str(result["content"][0]["text"])
 
-    def demand(self, tool: str, **arguments: object) -> str:
-        text = self.call(tool, **arguments)
-        if self.failed:
-            raise Failure(text)
-        return text
+
+def folders_up(folder: str) -> Iterator[str]:
+    """As far as the top of a linked git worktree: the main checkout's servers run other code."""
+    yield folder
+    with suppress(OSError), open(os.path.join(folder, ".git"), "rb") as file:
+        if re.match(rb"gitdir: .*/worktrees/[^/]+$", file.read().strip()):
+            return
+    yield from folders_up(os.path.dirname(folder)) if folder != "/" else ()
 
 
-def find_holder(options: Json) -> Client | None:
-    """The holder of the folder given, or else of the nearest one from here up. Only `run` starts one."""
-    folder, link = options.get("share") or os.path.realpath(os.getcwd()), None
-    while not (link := join(folder, options, may_start=False)) and folder != "/" and not options.get("share"):
-        folder = os.path.dirname(folder)
-    if not link and options["action"] == "run":
-        link = join(shared_folder(options), options, may_start=True)
-    return Client(link.makefile("wb"), link.makefile("rb")) if link else None
+def connect(folder: str, options: Json, may_start: bool = False) -> tuple[Client, Json] | None:
+    link, greeting = join(folder, options, may_start) or (None, {})
+    return (Client(link.makefile("wb"), link.makefile("rb"), folder), greeting) if link else None
 
 
-def print_logs(client: Client, name: str, since: int, follow: Callable[[str], object], **query: object) -> str:
-    """Print a daemon's output as it wrote it, and go on while `follow` holds of its state. Returns that state."""
-    begun = ""  # what has been printed of an unfinished line
+def find_holder(options: Json) -> tuple[Client, Json] | None:
+    """That of the folder given, or else the nearest with daemons, or the nearest. Only `run` starts one."""
+    found = None
+    for folder in [options["share"]] if options.get("share") else folders_up(current_folder()):
+        holder = connect(folder, options)
+        if holder and holder[1].get("daemons", 1):
+            return holder
+        found = found or holder
+    return found or (connect(shared_folder(options), options, may_start=True) if options["action"] == "run" else None)
+
+
+def print_log(client: Client, options: Json, log: float = 0) -> Json:
+    """Print a daemon's output as it wrote it, or its errors. Returns the holder's last word on it."""
+    query = {"name": options["name"], "tail": options.get("tail", EXCERPT_LINES), "errors": "errors" in options}
+    place: Json = {"log": log, "since": 0, "begun": None}
     while True:
-        *lines, footer = client.demand("logs", name=name, since=since, **{"tail": MAX_LINES, **query}).split("\n")
-        state, _, resume = footer[len(name) + 2 : -1].rpartition("; since=")
-        for line in lines:
-            number, text = re.findall(r"^  (\d+): (?:\[\d+ blank lines\])?(.*)|$", line)[0]
-            if number:
-                new = text[len(begun) :] if text.startswith(begun) else f"\n{text}"
-                begun = text if int(number) > int(resume) else ""
-                print(new, end="" if begun else "\n", flush=True)
-            elif line.startswith(("  [", "Error", "Possible error")) and not line.endswith(f"{LEFT_OUT}]"):
-                print(line.strip(), flush=True)
-        if int(resume) == since:
-            if not follow(state):
-                print(end="\n" if begun else "")
-                return state
-            time.sleep(WATCH_POLL)
-        since = int(resume) if int(resume) >= since else 0  # a new start of the name counts from 1 again
+        news: Json = client.ask("daemonize/follow", **query, **place, until_end=bool(log))
+        if "problem" in news:
+            raise Failure(news["problem"])
+        text, begun = "\n".join([*news["lines"], news["place"]["begun"]]), place["begun"] or ""
+        print(text[len(begun) :] if text.startswith(begun) else f"\n{text}", end="", flush=True)
+        place = news["place"]
+        if (news["ending"] and log) or not (log or news["is_behind"] or "follow" in options):
+            print(end="\n" if place["begun"] else "")
+            return news
 
 
 def show_logs(client: Client, options: Json) -> int:
-    name, errors, tail = options["name"], "errors" in options, options.get("tail", EXCERPT_LINES)
-    since = int(re.findall(r"since=(\d+)\]$", client.demand("logs", name=name, tail=1))[0])
-    if errors:
-        print(client.demand("logs", name=name, tail=tail or 1, errors=True).partition("Daemon logs:\n")[2] or NO_ERRORS)
-    if not errors or "follow" in options:
-        first = since if errors else max(since - tail, 0)
-        print_logs(client, name, first, lambda _: "follow" in options, errors=errors)
+    if not print_log(client, options)["lines"] and "errors" in options:
+        print(NO_ERRORS)
     return 0
+
+
+def pass_on_typing(client: Client, name: str) -> None:
+    def send(**arguments: object) -> None:
+        client.send(
+            2, "tools/call", {"name": "daemonize_input", "arguments": {"name": name, "enter": False, **arguments}}
+        )
+
+    with suppress(OSError):
+        for text in codecs.iterdecode(iter(partial(os.read, 0, 4096), b""), "utf-8", "replace"):
+            send(text=text)
+        if os.isatty(0):  # Ctrl-D. The end of a file or of /dev/null would make some watchers exit
+            send(text="", eof=True)
 
 
 def run_in_front(client: Client, options: Json) -> int:
     name = options["name"]
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, a read then fails instead of stopping us
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # until we know whose daemon it is
+    reply = client.call("start", name=name, command=options["command"], workdir=current_folder(), timeout=0)
+    if "log" not in client.data:  # if it did run, its output tells the rest
+        raise Failure(reply)
+    log, is_ours = client.data["log"], client.data["is_new"]
+    if is_ours:
+        start_thread(partial(pass_on_typing, client, name))
+    else:
+        warn(f"{name} was already running, so this only follows it: Ctrl-C leaves it running")
     try:
-        reply = client.call("start", name=name, command=options["command"], workdir=os.getcwd(), timeout=0)
-        if client.failed and not re.search(r"; since=\d+\]$", reply):  # if it did run, its output tells the rest
-            raise Failure(reply)
-        state = print_logs(client, name, 0, lambda state: state.startswith("is "))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        news = print_log(client, options, log)
     except KeyboardInterrupt:
-        other = find_holder(options)  # the first connection may be in the middle of an answer
-        print(other.call("stop", name=name) if other else "", file=sys.stderr)
+        if is_ours and (other := connect(client.folder, options)):  # the first may be in the middle of an answer
+            print(other[0].call("stop", name=name), file=sys.stderr)
         raise
-    warn(f"{name} {state}")
-    code = re.search(r"exit code (\d+)", state)
-    return int(code[1]) if code else 0 if state == "was stopped" else 1
+    warn(f"{name} {news['ending']}")
+    return int(news["code"]) if news["code"] in range(256) else 1
 
 
-def stop_all(client: Client, options: Json) -> int:
-    for name in re.findall(r"(?m)^  - (.+?)\[.*\]: running", client.demand("list")):
+def stop_all(client: Client, options: Json, is_our_release: bool) -> int:
+    for name in client.ask("daemonize/names")["names"] if is_our_release else ():
         print(f"{name}: {client.call('stop', name=name).splitlines()[0]}")
-    last = find_holder({**options, "leave": True})
     with suppress(ConnectionError):
-        if last:
-            last.responses.read()  # until it has gone
+        if last := connect(client.folder, {**options, "leave": True}):
+            last[0].responses.read()  # until it has gone
     return 0
 
 
 def act(options: Json) -> int:
-    action, client = options["action"], find_holder(options)
+    action, (client, greeting) = options["action"], find_holder(options) or (None, {})
     if not client and action != "list":
         raise Failure("no daemons are shared here. Start the MCP server with --share, or use the command run.")
     if not client:
         print("No daemons running")
         return 0
-    if action in ("logs", "run") or "all" in options:
-        return {"logs": show_logs, "run": run_in_front, "stop": stop_all}[action](client, options)
-    arguments = {key: options[key] for key in ("name", "wait_for", "url", "timeout") if key in options}
-    text = client.call(action, **arguments)
-    print(text)
-    return 1 if client.failed or text.startswith("Errors in ") else 0
+    if not options.get("share") and client.folder != current_folder():
+        warn(f"using the daemons shared under {client.folder}")
+    if "all" in options:
+        return stop_all(client, options, greeting.get("version") == __version__)
+    if greeting.get("version") != __version__ and action not in ("list", "stop"):
+        raise Failure(other_release(client.folder, greeting))
+    if action in ("logs", "run"):
+        return (show_logs if action == "logs" else run_in_front)(client, options)
+    print(
+        client.call(action, **{key: options[key] for key in ("name", "wait_for", "url", "timeout") if key in options})
+    )
+    return 1 if client.failed or client.data.get("has_errors") else 0
 
 
 CHECK_SERVER = (  # it ends by itself, in case the check finds that we cannot end it
@@ -6071,14 +6251,14 @@ class Check:
         ]
 
     def sharing(self) -> tuple[bool, str]:
-        flags = ("--share", self.folder, "--linger")
+        flags = ("--share", self.folder, "--linger", "3")
         try:
             socket_path(self.folder, create=True)
         except OSError as error:
             return False, f"daemons can be shared: {error}"
-        with self.server(*flags, str(STOP_TIMEOUT)) as client:
+        with self.server(*flags) as client:
             self.start(client, "start it under --share, and kill that client")
-        with self.server(*flags, "0") as client:
+        with self.server(*flags) as client:
             reply = client.call("list")
             self.step("find it from a second client", "]: running" in reply and self.fetch() == 200, reply)
         self.step("leave: the web server ends after --linger", self.web_server_ends())

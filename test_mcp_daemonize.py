@@ -573,9 +573,9 @@ class World:
 
     def call(self, tool, name=None, **arguments):
         began = self.now
-        text, is_error = self.finish(self.send(tool, name, **arguments))
-        reply = Reply(text)
-        reply.is_error, reply.seconds = is_error, self.now - began
+        result = self.finish(self.send(tool, name, **arguments))
+        reply = Reply(result)
+        reply.is_error, reply.seconds = result.is_error, self.now - began
         return reply
 
     def start(self, name="d", command="app", boot="", **arguments):
@@ -2148,7 +2148,7 @@ class VerdictTest(VirtualTest):
         waits = [self.world.send("wait") for _ in range(3)]
         self.world.play(seconds=0.001)
         waits[0].steps.close()
-        self.assertEqual([self.world.finish(wait)[0].split("\n")[0] for wait in waits[1:]], [SETTLED] * 2)
+        self.assertEqual([self.world.finish(wait).lines[0] for wait in waits[1:]], [SETTLED] * 2)
         self.assertEqual(self.world.trees["d"].pid, before + 1)
         self.edit("a.go", "", NO_REACTION, "could not be restarted", client=self.world.client("ls"))
         self.world.call("stop", "d")
@@ -3192,7 +3192,9 @@ class LogFileTest(ServerTest):
 
 
 @posix_only
-class SharingTest(ServerTest):
+class HolderTest(ServerTest):
+    """What the tests of sharing and of the person's commands share."""
+
     def setUp(self):
         super().setUp()
         self.socket = product.socket_path(self.folder, create=True)
@@ -3231,6 +3233,101 @@ class SharingTest(ServerTest):
         with self.launch(*words, **options) as process:
             output, errors = process.communicate(timeout=PATIENCE)
         return process.returncode, output, errors
+
+    def in_front(self, *words, **options):
+        """A command that goes on running, and that Ctrl-C can reach."""
+        process = self.launch(*words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options)
+        self.addCleanup(process.__exit__, None, None, None)
+        self.addCleanup(process.kill)
+        return process
+
+    def subfolder(self, name):
+        folder = os.path.join(self.folder, name)
+        os.makedirs(folder)
+        self.addCleanup(self.command, "stop", "--all", "--share", folder)
+        return folder
+
+
+class LingerTest(VirtualTest):
+    def test_it_is_the_longest_given_and_counts_from_the_last_clients_leaving(self):
+        agent, run = {}, {"action": "run"}
+        for clients, seconds in (
+            ([agent], 900),
+            ([agent, {**run, "linger": 0}], 900),
+            ([{"linger": 50}, {"linger": 5}, {**run, "linger": 0}], 50),
+            ([{"linger": 5}, {**run, "linger": 70}], 70),
+            ([{**run, "linger": 0}], 0),
+        ):
+            self.new_world()
+            world, holder = self.world, self.world.module.Holder(self.folder, {})
+            holder.loop, holder.registry = world.loop, world.registry
+            world.start(timeout=0)
+            for options in clients:
+                holder.admit({"protocol": 1, "options": options, "env": {}})
+            holder.clients, began = [world.loop.add(world.loop.until(bool, 2000))], world.now
+            world.finish(world.loop.add(holder.outstay()))
+            self.assertAlmostEqual(world.now - began, 2000 + seconds, delta=1)
+
+
+class SharingTest(HolderTest):
+    def test_a_new_client_is_told_of_an_earlier_crash(self):
+        first = self.client()
+        self.puppet().run("print('last words', flush=True); os._exit(4)")
+        until(lambda: "stopped" in first.call("list"))
+        self.assertIn("ended by itself (exit code 4).\n  1: last words", self.client().call("list"))
+
+    def test_a_holder_that_was_killed_between_two_calls_is_one_notice(self):
+        client, puppet, holder = self.client(), self.puppet(), self.holder()
+        send_signal(holder, signal.SIGKILL)
+        puppet.wait_for_death()
+        self.assertFails(client.call("logs"), "daemon d not found", "\nNotice: the holder has ended")
+        self.assertEqual((client.call("list"), client.inbox), ("No daemons running", []))  # nor is any answered again
+
+    def test_a_holder_of_another_release_serves_an_agent_and_can_be_ended(self):
+        self.client(module=self.altered(f'"{product.__version__}"', '"1.0.9"'))
+        puppet, advice = self.puppet(), f"another release. End it, and its daemons, with: kill {self.holder()}"
+        client = self.client()
+        self.assertEqual([advice in client.call("list") for _ in range(2)], [True, False])
+        self.assertIn(advice, self.command("logs", "d")[2])
+        self.assertEqual(self.command("stop", "--all")[0], 0)
+        puppet.wait_for_death()
+
+    def test_a_holder_leaves_anothers_socket_alone(self):
+        first, holder = self.client(), self.holder()
+        os.rename(self.socket, self.folder + "/gone")  # as a cleaner of /tmp would, but the inode is not used again
+        self.client()
+        first.process.stdin.close()
+        until(lambda: not is_alive(holder))
+        self.assertTrue(os.path.exists(self.socket))
+
+    def test_one_that_is_suspended_holds_up_only_its_own_folder_and_is_named(self):
+        quick, other = self.altered("JOIN_TIMEOUT = 5", "JOIN_TIMEOUT = 1"), self.subfolder("other")
+        with product.try_lock(self.socket + ".lock"):  # as a client that is suspended while it starts the holder
+            self.assertEqual(self.command("run", "d", "--share", other, "--", "true")[0], 0)
+            self.assertIn(f"pid {os.getpid()} is stuck", self.command("--share", module=quick)[2])
+        self.client()
+        holder = self.holder()
+        send_signal(holder, signal.SIGSTOP)
+        try:
+            with self.launch("list", module=quick) as stuck:
+                self.assertEqual(self.command("list", cwd=other)[0], 0)
+                self.assertIn(f"pid {holder}, does not answer", stuck.stderr.read())
+        finally:
+            send_signal(holder, signal.SIGCONT)
+
+    def test_a_relay_gives_up_on_a_host_that_does_not_read(self):
+        reading = self.client()
+        puppet, deaf = self.puppet(), self.client(reads=False)
+        with self.assertRaises(OSError):
+            for _ in range(9999):
+                deaf.write(b'{"jsonrpc":"2.0","id":1,"method":"tools/list"}\n' * 50)
+                reading.sync()
+        self.assertTrue(puppet.run("pass"))
+
+    def test_a_name_in_use_comes_with_its_folder(self):
+        self.client()
+        self.puppet()
+        self.assertFails(self.start(IDLE, workdir=self.subfolder("a")), "failed to start", f" in {self.folder}, with")
 
     def test_each_client_sees_the_daemons_and_gets_the_news_once(self):
         first, puppet = self.client(), self.puppet()
@@ -3285,7 +3382,7 @@ class SharingTest(ServerTest):
             for puppet in puppets:
                 puppet.wait_for_death()
             lifelines.close()
-            until(lambda: client.call("list") == "No daemons running")
+            until(lambda: client.call("list").startswith("No daemons running"))
 
     def test_twenty_clients_and_a_stale_socket_make_one_holder(self):
         with socket.socket(socket.AF_UNIX) as stale:
@@ -3300,7 +3397,7 @@ class SharingTest(ServerTest):
             rng = random.Random(seed)
             for _ in range(6):
                 time.sleep(rng.random() * 0.6)  # so that they come at all stages of a holder's life
-                with product.join(self.folder, {}, may_start=True) as link, link.makefile("rwb") as stream:
+                with product.join(self.folder, {}, may_start=True)[0] as link, link.makefile("rwb") as stream:
                     client = product.Client(stream, stream)
                     self.assertEqual(client.call("list"), "No daemons running")
                     inode = os.stat(self.socket).st_ino  # a second holder would have put its own there
@@ -3364,6 +3461,99 @@ class SharingTest(ServerTest):
         self.assertIn(f"kill {self.holder()}", errors)
         self.assertIn("give --share a folder", self.command("--share", cwd="/")[2])
 
+
+class CommandsTest(HolderTest):
+    def test_ctrl_c_stops_our_daemon_though_a_nearer_holder_has_come_since(self):
+        self.client()
+        self.puppet("other")
+        shop = self.subfolder("shop")
+        person = self.in_front("run", "web", "--", *py("print('up')\n" + self.lifelines.code), cwd=shop)
+        ours = self.lifelines.accept()
+        self.assertEqual(person.stdout.readline(), "up\n")
+        self.serve("--share", shop)
+        agents = self.puppet("web")
+        person.send_signal(signal.SIGINT)
+        ours.wait_for_death()
+        self.assertIn(f"shared under {self.folder}\n", person.stderr.read())
+        self.assertTrue(agents.run("pass"))
+
+    def test_run_only_follows_what_an_agent_runs(self):
+        self.client()
+        puppet, person = self.puppet(), self.in_front("run", "d", "--", *py(self.lifelines.code))
+        self.assertIn("only follows", person.stderr.readline())
+        person.send_signal(signal.SIGINT)
+        self.assertEqual(person.wait(PATIENCE), 130)
+        self.assertTrue(puppet.run("pass"))
+
+    def test_run_passes_on_what_is_typed(self):
+        person = self.in_front("run", "d", "--", *py("print('Hi', input('Name? '), input())"), stdin=subprocess.PIPE)
+        self.assertEqual(person.stdout.read(5), "Name?")
+        self.assertEqual(person.communicate("Zoë\nB\n", PATIENCE)[0], " Hi Zoë B\n")
+
+    def test_a_follower_misses_no_error_in_a_burst(self):
+        self.client("--max-lines", "100")
+        output = self.command("run", "d", "--", *py("sys.stdout.write('ERROR first\\n' + 'ok\\n' * 3000 + 'end')"))[1]
+        self.assertRegex(output, r"(?s)^(\[.*\]\n)?ERROR first\n.*ok\nend\n$")
+
+    def test_logs_are_as_printed(self):
+        self.client()
+        text = "same\n" * 3 + "\n" * 3 + "[2 blank lines] kept\n" + "".join(f"{n} {'x' * 99}\n" for n in range(200))
+        self.say(self.puppet(), text)
+        self.assertEqual(self.command("logs", "d", "--tail", "999"), (0, text, ""))
+
+    def test_a_follower_is_shown_every_run_of_a_name(self):
+        self.client()
+        self.start(printing("run 0\n"), wait_for="run")
+        follower = self.in_front("logs", "d", "-f")
+        self.assertEqual(follower.stdout.readline(), "run 0\n")
+        send_signal(follower.pid, signal.SIGSTOP)
+        for number in range(1, 10):
+            self.call("stop")
+            self.start(printing(f"run {number}\n", "os._exit(0)"), wait_for="run")
+        send_signal(follower.pid, signal.SIGCONT)
+        lines = (line for line in follower.stdout if line.startswith("run"))
+        self.assertEqual(list(itertools.islice(lines, 9)), [f"run {number}\n" for number in range(1, 10)])
+
+    def test_each_error_is_shown_once(self):
+        self.client()
+        puppet = self.puppet()
+        self.say(puppet, "TypeError: no cart\n")
+        self.call("logs")
+        follower = self.in_front("logs", "d", "--errors", "-f")
+        self.assertEqual(follower.stdout.readline(), "Error (new) at line 1:\n")
+        self.assertEqual(follower.stdout.readline(), "  1: TypeError: no cart\n")
+        for number in range(2, 6):
+            puppet.print(f"    at f{'g' * number} (/app/a.js:1:1)\n")
+            self.assertRegex(follower.stdout.readline(), f"^  {number}:     at fg")
+
+    def test_wait_fails_on_a_new_error_whatever_it_waits_for(self):
+        self.client()
+        port = free_port()
+        self.start(
+            [*py("print('ready')" + WEB.replace("if self.path == '/slow': time.sleep(2.5)", "print('ERROR no')")), port]
+        )
+        self.assertEqual(self.command("wait", "d", "--for", "ready")[0], 0)
+        for words in (["--url", "/"], ["--for", "ready"], []):
+            self.assertEqual(self.command("wait", "d", *words)[0], 1, words)
+
+    def test_stop_all_takes_any_name(self):
+        self.client()
+        self.puppet("web[1]")
+        self.assertEqual(self.command("stop", "--all"), (0, "web[1]: Daemon stopped successfully\n", ""))
+
+    def test_the_search_ends_at_a_linked_worktree_but_not_at_a_submodule(self):
+        self.client()
+        self.puppet()
+        for kind, first_line in (("worktrees", "No daemons running"), ("modules", "Running daemons:")):
+            below = self.subfolder(f"{kind}/src")
+            Path(self.folder, kind, ".git").write_text(f"gitdir: {self.folder}/.git/{kind}/a\n")
+            self.assertEqual(self.command("list", cwd=below)[1].split("\n")[0], first_line)
+
+    def test_a_folder_that_was_deleted_is_one_line(self):
+        gone = self.subfolder("gone")
+        done = self.command("list", cwd=gone, preexec_fn=lambda: os.rmdir(gone))
+        self.assertEqual(done, (1, "", "mcp-daemonize: the current folder has been deleted\n"))
+
     def test_with_no_holder_only_run_starts_one(self):
         self.assertEqual(self.command("list"), (0, "No daemons running\n", ""))
         for words in (["logs", "d"], ["wait"], ["stop", "d"]):
@@ -3382,7 +3572,7 @@ class SharingTest(ServerTest):
         self.assertRegex(self.command("list", cwd=self.folder + "/src")[1], r"^Running daemons:\n  - d\[.*\n$")
         self.assertEqual(self.command("logs", "d", "--tail", "2"), (0, "two\nERROR three\n", ""))
         self.assertNotIn("two", self.command("logs", "d", "--errors", "--share", self.folder, cwd="/")[1])
-        self.assertEqual([self.command("wait", *words)[0] for words in ([], ["d", "--for", "three"], ["e"])], [1, 0, 1])
+        self.assertEqual([self.command("wait", *words)[0] for words in ([], ["d", "--for", "three"], ["e"])], [1, 1, 1])
         self.assertIn("1 unshown error", self.call("list"))
         self.assertEqual(self.command("stop", "d")[0], 0)
 
