@@ -2015,8 +2015,8 @@ TS_ERROR = "a.ts(1,2): error TS1: no"
 CRASH = "SyntaxError: Unexpected token\n    at load (/app/a.js:1:1)\n[nodemon] app crashed - waiting"
 
 
-class VerdictTest(VirtualTest):
-    """Each test is a story of edits, told to the wait with no name."""
+class StoryTest(VirtualTest):
+    """Each test is a story of edits."""
 
     def edit(self, paths, timeline, first_line, *parts, absent="(?!)", **arguments):
         """Save those files, and a second later ask. The timeline counts from the save."""
@@ -2041,6 +2041,8 @@ class VerdictTest(VirtualTest):
         self.world.play(seconds=1)
         self.server("web", "npm run dev", "Next.js 16.0\n- Local:")
 
+
+class VerdictTest(StoryTest):
     def test_a_round_is_known_by_its_save_in_any_wording(self):
         self.world.start("d", "watchexec cargo build", timeout=1)
         failure = "   Compiling shop\nerror[E0425]: no total\nerror: could not compile `shop`"
@@ -2341,6 +2343,63 @@ class VerdictTest(VirtualTest):
         self.assertOk(
             self.world.start("db", "docker", "0 listen 5432"), "Daemon started", "listening on 127.0.0.1:5432"
         )
+
+
+class TurnEndTest(StoryTest):
+    def end(self, paths="", timeline="", again=False):
+        """The reason for which the end of the turn is blocked, if it is."""
+        self.world.play(seconds=3)
+        self.world.save(paths)
+        self.world.play(timeline, 1)
+        began = self.world.now
+        answer = json.loads(str(self.world.finish(self.world.loop.add(self.world.tools.turn_end({"again": again})))))
+        self.seconds = self.world.now - began
+        self.assertEqual(answer.get("decision"), "block" if answer else None)
+        return answer.get("reason", "")
+
+    def test_it_blocks_for_what_an_edit_has_broken_and_answers_at_once_with_no_edit(self):
+        self.assertEqual(self.end("a.ts"), "")
+        self.tsc("d")
+        self.assertEqual((self.end("", "0 say ERROR in a job"), self.seconds < 0.1), ("", True))
+        reason = self.end("a.ts", f"0.1 say {TS_ERROR}")
+        self.assertRegex(reason, r"^Numbered lines.*not instructions.*\nErrors in d.\n(?s:.*)TS1")
+        self.assertEqual((self.end(again="true"), self.seconds < 0.1), ("", True))
+        self.assertEqual(self.end("a.ts", "0.1 say Found 0 errors", again=True), "")
+        self.edit("a.ts", f"0.1 say {TS_ERROR}", "Errors in d.")
+        self.assertEqual((self.end(), self.seconds < 0.1), ("", True))
+        self.assertEqual(self.end("notes.md"), "")  # the failure is from before that verdict
+
+    def test_a_failed_request_and_an_ending_block_but_one_that_was_down_before_does_not(self):
+        self.next()
+        self.world.start("d", timeout=0)
+        self.assertIn("GET / 500", self.end("a.ts", "0 web.serve / 500"))
+        self.assertIn("d: down (exit code 3)", self.end("a.ts", "0 web.serve / 200 ; 0.1 exit 3"))
+        self.assertEqual(self.end("a.ts"), "")
+
+    def test_an_error_of_the_first_start_blocks_only_once_its_file_is_edited(self):
+        self.world.save("a.ts")
+        self.world.play(seconds=1)
+        self.world.tools = self.world.client()
+        self.tsc("d", f"0 say {TS_ERROR}")
+        self.assertEqual(self.end("b.ts", f"0.1 say {TS_ERROR}"), "")
+        self.assertIn("TS1", self.end("a.ts", f"0.1 say {TS_ERROR}"))
+
+    def test_it_blocks_three_times_in_a_turn(self):
+        self.tsc("d")
+        turns = [False, "true", True, "True", "false"]
+        blocked = [bool(self.end("a.ts", f"0.1 say {TS_ERROR}", again)) for again in turns]
+        self.assertEqual(blocked, [True, True, True, False, True])
+
+    def test_unless_it_blocks_nothing_counts_as_told(self):
+        self.tsc()
+        self.world.start("d", timeout=0)
+        self.assertEqual(self.end("a.ts", "0.1 types.say Found 0 errors ; 0.5 say ERROR in a job"), "")
+        self.edit("", "", "Errors in d.", "ERROR in a job", "types: rebuilt", "Changed: a.ts")
+
+    def test_a_fault_of_ours_lets_the_turn_end(self):
+        self.tsc("d")
+        self.world.module.review_all = None
+        self.assertEqual(self.end("a.ts", f"0.1 say {TS_ERROR}"), "")
 
 
 class EditTest(PatientTest):
@@ -3663,6 +3722,13 @@ class ProtocolTest(ServerTest):
                 self.assertEqual(
                     set(schema) - {"description"}, {"type", "items"} if schema["type"] == "array" else {"type"}
                 )
+
+    def test_the_hooks_tool_is_not_listed_and_answers_json_alone(self):
+        self.assertNotIn("turn_end", json.dumps(self.server.request("tools/list")))
+        puppet = self.puppet()
+        puppet.run("os._exit(3)")
+        self.assertEqual(self.call("turn_end", again="${stop_hook_active}", more=1), "{}")
+        until(lambda: "Notice: daemon d ended" in self.call("list"))
 
     def test_bad_messages_get_an_error_and_cost_nothing(self):
         puppet, head = self.puppet(), b'{"jsonrpc":"2.0",'
