@@ -15,7 +15,10 @@ For an auditor, these are the only sections that act on the machine:
     Process trees   starts keepers and `lsof`; on Windows, starts and ends the daemon. Asks the kernel who listens
     Probes          connects to a daemon's own port for `url`, and lists source files
     Daemons         writes files, under --log-dir alone
-    Sharing         under --share alone: starts the holder, and makes its Unix socket in /tmp
+    Tools           starts a daemon again during a wait, if its start asked for restart_on_edit
+    Sharing         under --share alone: starts the holder, and makes its Unix socket and a lock file in /tmp
+    Set-up          for --setup alone: writes .mcp.json and .claude/settings.json, or .codex/config.toml and
+                    .codex/hooks.json, in the current folder
     Command line    for --check: starts this program again, and makes an empty temporary folder
 """
 
@@ -58,7 +61,7 @@ from weakref import WeakKeyDictionary, WeakSet
 if TYPE_CHECKING:
     import socket
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = ["__version__", "main"]
 
 MIB = 1024 * 1024
@@ -6082,7 +6085,202 @@ class Relay:
 
 
 # ======================================================================================
-# Command line: a person's commands, --check, --config, and the flags
+# Set-up: a host's configuration, printed by --config or written by --setup
+# ======================================================================================
+
+HOSTS = {  # where each keeps its configuration, and whether it is a desktop app, which may lack our PATH and folder
+    "claude-code": (".mcp.json", False),
+    "claude-desktop": ("claude_desktop_config.json", True),
+    "cline": ("cline_mcp_settings.json", True),
+    "codex": ("~/.codex/config.toml", False),
+    "cursor": (".cursor/mcp.json", True),
+    "gemini": (".gemini/settings.json", False),
+    "opencode": ("opencode.json", False),
+    "vscode": (".vscode/mcp.json", True),
+}
+TOOLCHAIN = (  # variables that say where tools are, and hold no secret
+    "VIRTUAL_ENV CONDA_PREFIX PYTHONPATH PYENV_ROOT NVM_DIR NVM_BIN NODE_ENV NODE_OPTIONS NODE_EXTRA_CA_CERTS JAVA_HOME"
+    " GEM_HOME GEM_PATH RBENV_ROOT GOPATH GOROOT CARGO_HOME RUSTUP_HOME DOTNET_ROOT DOCKER_HOST SSH_AUTH_SOCK"
+    " DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_CONFIG_HOME XDG_CONFIG_DIRS XDG_DATA_HOME XDG_CACHE_HOME"
+)
+FORWARDING = {
+    "codex": 'Codex passes on few variables. Add those that your project needs to env_vars, such as "DATABASE_URL".',
+    "gemini": 'Gemini CLI strips what may be secret. Add what you need to env: "DATABASE_URL": "$DATABASE_URL".',
+}
+DIALOGS = {
+    "claude-code": "Claude Code will ask you to trust this folder and the server daemonize. It will go on asking"
+    " before it starts, stops or types.",
+    "codex": "Codex will ask you to trust this folder and to review its hooks. Until then, codex exec skips the hook.",
+}
+HOOK = {"type": "mcp_tool", "server": "daemonize", "tool": TURN_END, "input": {"again": "${stop_hook_active}"}}
+TOML_MARK = "[mcp_servers.daemonize]  # mcp-daemonize --setup writes the next two lines"
+
+
+def as_flags(options: Json) -> list[str]:
+    values = (
+        (name, item) for name, value in options.items() for item in (value if isinstance(value, list) else [value])
+    )
+    return [word for name, item in values for word in (as_flag(name), *([] if item is None else [str(item)]))]
+
+
+def as_toml(entry: Json) -> str:
+    """JSON's strings and arrays are TOML's too, but for its surrogate pairs."""
+    text = "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in entry.items())
+    return re.sub(r"[^\0-~]", lambda found: f"\\U{ord(found[0]):08x}", text)
+
+
+def host_config(host: str, arguments: list[str]) -> str:
+    """In ASCII, which means the same under any code page."""
+    entry: Json = {"command": sys.executable, "args": arguments}
+    if HOSTS[host][1]:
+        entry["env"] = {"PATH": user_environment().get("PATH", os.defpath)}
+    stripped = [name for name in TOOLCHAIN.split() if "AUTH" in name and name in os.environ]  # unset, it comes empty
+    if host == "gemini" and stripped:
+        entry["env"] = {name: f"${name}" for name in stripped}
+    if host == "codex":
+        return "[mcp_servers.daemonize]\n" + as_toml({**entry, "env_vars": TOOLCHAIN.split()}).rstrip()
+    forms = {
+        "opencode": ("mcp", {"type": "local", "command": [sys.executable, *arguments]}),
+        "vscode": ("servers", {"type": "stdio", **entry}),
+    }
+    key, entry = forms.get(host, ("mcpServers", entry))
+    return json.dumps({key: {"daemonize": entry}}, indent=2)
+
+
+def print_config(host: str, options: Json) -> int:
+    file, is_desktop = HOSTS[host]
+    if is_desktop and "share" in options:  # it would start us in /
+        options["share"] = shared_folder(options)
+    print(f"{FORWARDING.get(host, '')} Merge this into {file}:".lstrip(), file=sys.stderr)
+    print(host_config(host, [THIS_FILE, *as_flags(options)]))
+    return 0
+
+
+def launcher() -> tuple[list[str], str]:
+    """How a file that a team commits should name us, and what to know about that."""
+    from shutil import which
+
+    script, here = os.path.abspath(sys.argv[0]), os.path.join(current_folder(), "")
+    if runs_under_uvx():
+        return [script], "This copy is in uv's cache, which may be pruned: copy the file, or use uv tool install."
+    if os.path.basename(script).startswith("mcp-daemonize"):
+        is_on_path = os.path.realpath(which("mcp-daemonize") or "").startswith(os.path.realpath(script))
+        return ["mcp-daemonize" if is_on_path else script], ""
+    if os.path.realpath(THIS_FILE).startswith(here):
+        inside = os.path.realpath(THIS_FILE)[len(here) :].replace(os.sep, "/")
+        return [
+            "python" if WINDOWS else "python3",
+            inside,
+        ], f"{inside} is a relative path: start the host in this folder."
+    return [sys.executable, THIS_FILE], ""
+
+
+def merge(into: Any, ours: Any, key: str = "") -> Any:
+    """Ours, with all else that was there."""
+    if type(into) is not type(ours):
+        raise ValueError(f"{key or 'it'} is not a JSON {'object' if isinstance(ours, dict) else 'array'}")
+    if isinstance(ours, list):
+        return [*into, *(item for item in ours if item not in into and not (key == "Stop" and TURN_END in str(into)))]
+    merged = {name: merge(into[name], x, name) for name, x in ours.items() if name in into and key != "daemonize"}
+    return {**into, **ours, **merged}
+
+
+def with_json(ours: Json, text: str) -> str:
+    def unique(pairs: list[tuple[str, object]]) -> Json:
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("it has a key twice")
+        return dict(pairs)
+
+    old, indent = json.loads(text.strip() or "{}", object_pairs_hook=unique), re.search(r'(?m)^[ \t]+(?=")', text)
+    new = merge(old, ours)
+    return text if new == old else json.dumps(new, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
+
+
+def with_toml(ours: Json, text: str) -> str:
+    entry = f"{TOML_MARK}\n{as_toml(ours)}"
+    new, count = re.subn(rf"(?m)^{re.escape(TOML_MARK)}\ncommand = .*\nargs = .*\]$\n?", lambda _: entry, text)
+    if not count and re.search(
+        r"""(?m)^\s*(?:(?:\[.*\.\s*|mcp_servers\.)?["']?daemonize["']?\s*[].=]|mcp_servers\s*=)""", text
+    ):
+        raise ValueError("it has another entry for daemonize, or its servers in one line")
+    new = new if count else text + "\n\n" * bool(text.strip()) + entry + as_toml({"env_vars": TOOLCHAIN.split()})
+    if sys.version_info >= (3, 11):  # older ones have no parser
+        import tomllib
+
+        tomllib.loads(new)
+    return new
+
+
+def revised(path: str, ours: Json) -> tuple[bytes, bytes]:
+    """A file as it is, and with ours in it. Its byte order mark and line ends stay."""
+    old = b""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        old = file.read()
+    text = old.decode("utf-8-sig").replace("\r\n", "\n")
+    new = with_toml(ours, text) if path.endswith(".toml") else with_json(ours, text)
+    if new == text:
+        return old, old
+    if os.path.exists(path) and not (os.access(path, os.W_OK) and os.stat(path).st_mode & stat.S_IWUSR):
+        raise ValueError("it is read-only")
+    new = new.replace("\n", "\r\n") if b"\r\n" in old else new
+    return old, new.encode("utf-8-sig" if old.startswith(codecs.BOM_UTF8) else "utf-8", "backslashreplace")
+
+
+def put_file(path: str, data: bytes) -> None:
+    """By a rename, and through a link."""
+    path = os.path.realpath(path)
+    draft, mode = f"{path}.{os.getpid()}.tmp", os.stat(path).st_mode if os.path.exists(path) else 0
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        with open(draft, "xb") as file:
+            if mode:
+                os.chmod(draft, stat.S_IMODE(mode))
+            file.write(data)
+        os.replace(draft, path)
+    finally:
+        remove(draft)
+
+
+def set_up(host: str, options: Json) -> int:
+    if host not in DIALOGS:
+        raise Failure(f"--setup knows {' and '.join(DIALOGS)}. For {host}, merge what --config {host} prints.")
+    (command, *arguments), advice = launcher()
+    entry, hooks = (
+        {"command": command, "args": [*arguments, *as_flags(options)]},
+        {"hooks": {"Stop": [{"hooks": [HOOK]}]}},
+    )
+    allowed = {"permissions": {"allow": [f"mcp__daemonize__{name}" for name, tool in TOOLS.items() if tool.read_only]}}
+    files: dict[str, Json] = {
+        ".mcp.json": {"mcpServers": {"daemonize": entry}},
+        ".claude/settings.json": {**hooks, **allowed},
+    }
+    files = {".codex/config.toml": entry, ".codex/hooks.json": hooks} if host == "codex" else files
+    try:
+        versions = {}
+        for path, ours in files.items():
+            versions[path] = revised(path, ours)
+        changed = {path: (old, new) for path, (old, new) in versions.items() if new != old}
+        with ExitStack() as undo:
+            for path, (old, new) in changed.items():
+                restore = (
+                    partial(put_file, path, old) if os.path.exists(path) else partial(remove, os.path.realpath(path))
+                )
+                put_file(path, new)
+                undo.callback(restore)
+            undo.pop_all()
+    except (OSError, ValueError, RecursionError) as error:
+        for name, ours in files.items():
+            print(
+                f"Merge this into {name}:\n{with_toml(ours, '') if name.endswith('.toml') else json.dumps(ours, indent=2)}"
+            )
+        raise Failure(f"no file was changed, since {path} cannot be: {one_line(error)}") from None
+    print(f"Changed {' and '.join(changed)}." if changed else "Already set up: no file was changed.")
+    print(*filter(None, [advice, DIALOGS[host], FORWARDING.get(host)]), sep="\n")
+    return 0
+
+
+# ======================================================================================
+# Command line: a person's commands, --check, and the flags
 # ======================================================================================
 
 
@@ -6329,59 +6527,6 @@ def check() -> int:
     return 0
 
 
-HOSTS = {  # where each keeps its configuration, and whether it is a desktop app, which may lack our PATH and folder
-    "claude-code": (".mcp.json", False),
-    "claude-desktop": ("claude_desktop_config.json", True),
-    "cline": ("cline_mcp_settings.json", True),
-    "codex": ("~/.codex/config.toml", False),
-    "cursor": (".cursor/mcp.json", True),
-    "gemini": (".gemini/settings.json", False),
-    "opencode": ("opencode.json", False),
-    "vscode": (".vscode/mcp.json", True),
-}
-TOOLCHAIN = (  # variables that say where tools are, and hold no secret
-    "VIRTUAL_ENV CONDA_PREFIX PYTHONPATH PYENV_ROOT NVM_DIR NVM_BIN NODE_ENV NODE_OPTIONS NODE_EXTRA_CA_CERTS JAVA_HOME"
-    " GEM_HOME GEM_PATH RBENV_ROOT GOPATH GOROOT CARGO_HOME RUSTUP_HOME DOTNET_ROOT DOCKER_HOST SSH_AUTH_SOCK"
-    " DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_CONFIG_HOME XDG_CONFIG_DIRS XDG_DATA_HOME XDG_CACHE_HOME"
-)
-FORWARDING = {
-    "codex": 'Codex passes on few variables. Add those that your project needs to env_vars, such as "DATABASE_URL".',
-    "gemini": 'Gemini CLI strips what may be secret. Add what you need to env: "DATABASE_URL": "$DATABASE_URL".',
-}
-
-
-def host_config(host: str, flags: list[str]) -> str:
-    arguments = [THIS_FILE, *flags]
-    entry: Json = {"command": sys.executable, "args": arguments}
-    dump = partial(json.dumps, ensure_ascii=False)
-    if HOSTS[host][1]:
-        entry["env"] = {"PATH": user_environment().get("PATH", os.defpath)}
-    stripped = [name for name in TOOLCHAIN.split() if "AUTH" in name and name in os.environ]  # unset, it comes empty
-    if host == "gemini" and stripped:
-        entry["env"] = {name: f"${name}" for name in stripped}
-    if host == "codex":  # JSON's strings and arrays are TOML's too
-        entry["env_vars"] = TOOLCHAIN.split()
-        return "\n".join(["[mcp_servers.daemonize]", *(f"{key} = {dump(value)}" for key, value in entry.items())])
-    if host == "opencode":
-        return dump({"mcp": {"daemonize": {"type": "local", "command": [sys.executable, *arguments]}}}, indent=2)
-    if host == "vscode":
-        return dump({"servers": {"daemonize": {"type": "stdio", **entry}}}, indent=2)
-    return dump({"mcpServers": {"daemonize": entry}}, indent=2)
-
-
-def print_config(options: Json) -> int:
-    host, flags = options.pop("config"), []
-    file, is_desktop = HOSTS[host]
-    if is_desktop and "share" in options:  # it would start us in /
-        options["share"] = shared_folder(options)
-    for option, value in options.items():
-        for item in value if isinstance(value, list) else [value]:
-            flags += [as_flag(option)] if item is None else [as_flag(option), str(item)]
-    print(f"{FORWARDING.get(host, '')} Merge this into {file}:".lstrip(), file=sys.stderr)
-    print(host_config(host, flags))
-    return 0
-
-
 def seconds(text: str) -> float:
     return as_number(text, whole=False)
 
@@ -6434,13 +6579,14 @@ def parse_command_line(words: list[str]) -> Json:
     parser = argparse.ArgumentParser(
         prog="mcp-daemonize",
         description="Runs dev servers and watchers for a coding agent. With no action given, serves MCP on stdio.",
-        epilog="example: mcp-daemonize --config claude-code --share",
+        epilog="example: mcp-daemonize --setup claude-code --share",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("--check", action="store_true", help="run a small web server end to end, and say what holds here")
+    add("--setup", type=host, choices=HOSTS, metavar="HOST", help=f"set this folder up for {' or '.join(DIALOGS)}")
     add("--config", type=host, choices=HOSTS, metavar="HOST", help=f"print the set-up for {', '.join(HOSTS)}")
     add("--allow", type=command, action="append", metavar="COMMAND", help="start only these; may end in *")
     add("--allow-env", action="append", metavar="NAME", help="under --allow, a name that env may set")
@@ -6459,6 +6605,7 @@ def parse_command_line(words: list[str]) -> Json:
         (not 0 < options.get("max_lines", 1) <= 1_000_000, "--max-lines must be from 1 to 1000000"),
         (options.get("stop_timeout", 0) > MAX_TIMEOUT, f"--stop-timeout must be from 0 to {MAX_TIMEOUT}"),
         ((action == "run") != bool(words[end + 1 :]), "a command follows run NAME --, as in: run web -- npm start"),
+        ("setup" in options and "config" in options, "give --setup or --config, not both"),
         (action == "stop" and ("name" in options) == ("all" in options), "stop takes a NAME, or --all"),
     ):
         if is_wrong:
@@ -6470,13 +6617,17 @@ def dispatch(words: list[str]) -> int:
     if len(words) == 3 and words[0] == "--hold":  # how `start_holder` runs us
         hold(*words[1:])
     options = parse_command_line(words) if words else {}  # most hosts give none, and argparse takes time to import
+    if words:  # a path or a daemon's output may hold what the console's code page cannot
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for name, needed in (("allow_env", "allow"), ("linger", "share")):
         if name in options and needed not in options and "action" not in options:
             warn(f"{as_flag(name)} limits nothing without {as_flag(needed)}")
     if "check" in options:
         return check()
     if "config" in options:
-        return print_config(options)
+        return print_config(options.pop("config"), options)
+    if "setup" in options:
+        return set_up(options.pop("setup"), options)
     return act(options) if "action" in options else serve(options)
 
 

@@ -3883,6 +3883,117 @@ class CommandLineTest(ServerTest):
             self.assertIn(flags[0], done.stderr.splitlines()[-1])
 
 
+class SetupTest(RepliesTest):
+    SERVERS, SETTINGS, TOML = ".mcp.json", ".claude/settings.json", ".codex/config.toml"
+
+    def set_up(self, host="claude-code", *flags, module=MODULE, flag="--setup", **env):
+        command = [sys.executable, "-S", module, flag, host, *flags]
+        done = subprocess.run(command, input=b"", capture_output=True, cwd=self.folder, env=environment(env))
+        return done.returncode, (done.stdout + done.stderr * (flag == "--setup")).decode(errors="replace")
+
+    def write(self, name, data):
+        path = Path(self.folder, name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data if isinstance(data, bytes) else json.dumps(data, indent="\t").encode())
+        return path
+
+    def read(self, name):
+        return json.loads(Path(self.folder, name).read_bytes())
+
+    def files(self):
+        return {path: path.read_bytes() for path in Path(self.folder).rglob("*") if path.is_file()}
+
+    def test_all_that_was_there_stays_and_a_second_run_changes_nothing(self):
+        stop, other = {"hooks": [{"type": "command", "command": "lint"}]}, {"command": "é"}
+        self.write(self.SERVERS, {"mcpServers": {"other": other, "daemonize": {"command": "x", "env": {"A": "b"}}}})
+        rules = {"allow": ["Bash(ls)"], "deny": ["Read(.env)"]}
+        self.write(self.SETTINGS, {"model": "m", "hooks": {"Stop": [stop], "PreToolUse": []}, "permissions": rules})
+        self.assertRegex(self.set_up("claude-code", "--share")[1], "^Changed .mcp.json and .claude/settings.json")
+        ours = {"command": sys.executable, "args": [MODULE, "--share"], "env": {"A": "b"}}
+        self.assertEqual(self.read(self.SERVERS), {"mcpServers": {"other": other, "daemonize": ours}})
+        hook = {"type": "mcp_tool", "server": "daemonize", "tool": "daemonize_turn_end"}
+        hooks = {"Stop": [stop, {"hooks": [{**hook, "input": {"again": "${stop_hook_active}"}}]}], "PreToolUse": []}
+        rules["allow"] += [f"mcp__daemonize__daemonize_{tool}" for tool in ("wait", "logs", "list")]
+        self.assertEqual(self.read(self.SETTINGS), {"model": "m", "hooks": hooks, "permissions": rules})
+        self.assertIn(b'\n\t"model"', Path(self.folder, self.SETTINGS).read_bytes())
+        before = self.files()
+        self.assertRegex(self.set_up("claude-code", "--share")[1], "^Already set up")
+        self.assertEqual(self.files(), before)
+        self.assertRegex(self.set_up()[1], r"^Changed .mcp.json\.")
+        self.assertEqual(self.read(self.SERVERS)["mcpServers"]["daemonize"]["args"], [MODULE])
+
+    def test_toml_keeps_its_comments_and_what_was_added_to_our_entry(self):
+        theirs = b'# mine\r\nmodel = "m"\r\n[mcp_servers.other]\r\ncommand = "daemonize" # why'
+        path = self.write(self.TOML, theirs)
+        self.assertEqual(self.set_up("codex", "--share")[0], 0)
+        path.write_bytes(path.read_bytes().replace(b"env_vars = [", b'env_vars = ["DATABASE_URL", '))
+        self.assertEqual(self.set_up("codex")[0], 0)
+        text = path.read_bytes()
+        self.assertEqual((text[: len(theirs)], text.count(b"[mcp_servers.daemonize]")), (theirs, 1))
+        self.assertEqual((b"--share" in text, b"DATABASE_URL" in text), (False, True))
+        self.assertNotRegex(text, b"[^\r]\n")
+        self.assertIn("daemonize_turn_end", str(self.read(".codex/hooks.json")))
+        self.assertRegex(self.set_up("codex")[1], "^Already set up")
+
+    def test_a_bom_crlf_and_an_empty_file(self):
+        path, _ = self.write(self.SERVERS, b'\xef\xbb\xbf{\r\n  "a": 1\r\n}\r\n'), self.write(self.SETTINGS, b" \n")
+        self.assertEqual(self.set_up()[0], 0)
+        self.assertRegex(path.read_bytes(), rb'^\xef\xbb\xbf{\r\n  "a": 1,\r\n(.*\r\n)+\Z')
+        self.assertEqual(list(self.read(self.SETTINGS)), ["hooks", "permissions"])
+
+    def test_a_file_that_cannot_be_merged_is_named_and_none_is_changed(self):
+        cases = [(self.SETTINGS, text) for text in (b"{} // mine", b"[]", b'{"hooks": []}', b'{"a":1,"a":2}', b"\xff")]
+        cases += [(self.TOML, b'[mcp_servers.daemonize]\ncommand = "x"\n'), (self.TOML, b"mcp_servers = {}\n")]
+        cases += [(self.TOML, b"not toml")] if sys.version_info >= (3, 11) else []
+        for name, text in [*cases, (self.SETTINGS, b"{}")]:
+            with self.subTest(text):
+                self.write(name, text).chmod(0o444 if text == b"{}" else 0o644)
+                before, (code, output) = self.files(), self.set_up("codex" if name == self.TOML else "claude")
+                self.assertEqual((code, self.files()), (1, before))
+                self.assertRegex(output, f"(?s)Merge this into.*daemonize_turn_end.*since {name} cannot")
+
+    @posix_only
+    def test_a_link_stays_a_link_and_its_file_stays_private(self):
+        target = self.write("dotfiles/servers", {"a": 1})
+        target.chmod(0o600)
+        Path(self.folder, self.SERVERS).symlink_to(target)
+        self.assertEqual(self.set_up()[0], 0)
+        self.assertEqual(
+            (list(self.read("dotfiles/servers")), target.stat().st_mode & 0o777), (["a", "mcpServers"], 0o600)
+        )
+        self.assertTrue(Path(self.folder, self.SERVERS).is_symlink())
+
+    @linux_only
+    def test_a_write_that_fails_undoes_the_one_before(self):
+        self.write(self.SERVERS, {"a": 1})
+        Path(self.folder, ".claude").symlink_to("/proc/nowhere")
+        before = self.files()
+        self.assertEqual((self.set_up()[0], self.files()), (1, before))
+
+    def test_a_copy_in_the_project_is_named_by_a_relative_path_under_any_code_page(self):
+        copy = shutil.copy(MODULE, str(self.write("outils é語🎉/mcp_daemonize.py", b"")))
+        code, output = self.set_up(module=copy, PYTHONIOENCODING="cp1252")
+        entry = {"command": "python" if WINDOWS else "python3", "args": ["outils é語🎉/mcp_daemonize.py"]}
+        self.assertEqual((code, self.read(self.SERVERS)["mcpServers"]["daemonize"]), (0, entry))
+        self.assertIn("start the host in this folder", output)
+        printed = partial(self.set_up, module=copy, flag="--config", PYTHONIOENCODING="cp1252")
+        self.assertEqual(json.loads(printed("cursor")[1])["mcpServers"]["daemonize"]["args"], [copy])
+        self.assertIn(r"outils \U000000e9\U00008a9e\U0001f389", printed("codex")[1])
+
+    @posix_only
+    def test_an_installed_copy_is_named_by_its_command(self):
+        code = f"import sys; sys.path[0] = {os.path.dirname(MODULE)!r}; import mcp_daemonize as m; sys.exit(m.main())"
+        script = self.write("bin/mcp-daemonize", code.encode())
+        script.chmod(0o755)
+        for path, command in ((script.parent, "mcp-daemonize"), (self.folder, str(script))):
+            self.set_up(module=str(script), PATH=str(path))
+            self.assertEqual(self.read(self.SERVERS)["mcpServers"]["daemonize"], {"command": command, "args": []})
+
+    def test_another_host_is_pointed_to_config(self):
+        code, output = self.set_up("cursor")
+        self.assertEqual((code, "--config cursor" in output, self.files()), (1, True, {}))
+
+
 class SideBySide(unittest.TestSuite):
     def __init__(self, tests, width):
         super().__init__(tests)
