@@ -468,7 +468,7 @@ a fault at a harmless level: sure loud
     > WARNING: DATA RACE
     > INFO exited: worker (exit status 1; not expected)
 a runner giving up: sure sequel result
-    «npm error|npm ERR!|ELIFECYCLE|Command failed|app crashed|BUILD FAIL|ERR_PNPM|Failed running
+    «npm error|npm ERR!|ELIFECYCLE|Command failed|app crashed|BUILD FAIL|ERR_PNPM|Failed running|Tests failed.
     |make: ***|]: ***|could not compile|aborting due to|ninja: build stopped|ld returned»
     > [nodemon] app crashed - waiting for file changes before starting...
     > make[1]: *** [Makefile:2: all] Killed
@@ -3839,6 +3839,7 @@ def wait_on(watch: Watch, baseline: Baseline, asked: Json, call: Call) -> Steps[
 # A success needs evidence that is newer than the edit. A failure stands until there is such evidence against it.
 
 NEXT_ROUTE = r"/app((?:/[^/]+)*)/(page|route)\.[jt]sx?$|/pages((?:/(?!_)[^/]+)+?)(?:(?<=/index)|)\.[jt]sx?$"
+VITE_MODULE = r"\[vite\] (?:\(client\) )?page reload (\S+\.[cm]?[jt]s)\b"  # so it is one that a browser may load
 VITE_COMPONENT = r"/src/.*\.(?:vue|svelte|[jt]sx)$"  # often imported lazily, so that no page brings it in
 
 
@@ -3914,8 +3915,12 @@ def next_pages(daemon: Daemon, registry: Registry) -> list[str]:
 
 def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
     """Since when each is in doubt. Vite logs an error once, and `/` is 200 whatever is broken."""
-    files = {path: at for path, at in edits.items() if at > daemon.started_at and re.search(VITE_COMPONENT, path)}
-    files = {path: at for path, at in files.items() if daemon.below(path).startswith("/src/")}
+    text = "\n".join(entry.text for entry in daemon.output.entries.values() if entry.number > daemon.after)
+    modules = tuple(re.findall(VITE_MODULE, text)[-MAX_PATHS:])
+    own = {path: daemon.below(path) for path, at in edits.items() if at > daemon.started_at}
+    files = {
+        path: edits[path] for path, below in own.items() if re.match(VITE_COMPONENT, below) or below.endswith(modules)
+    }
     for error in daemon.output.errors.sure_after(daemon.after)[-MAX_REPEATS:]:
         if re.search(r"\[vite\]|\[PARSE_ERROR|dependency scan", text := str(error.rows)) and "ssr" not in text.lower():
             files.update(
@@ -3959,7 +3964,9 @@ def repeat_requests(registry: Registry, daemon: Daemon, deadline: float) -> Step
 def settle(registry: Registry, baselines: dict[Daemon, Baseline], deadline: float) -> Steps[set[Daemon]]:
     """Wait until the daemons have settled, and make their requests. Returns those that are still busy."""
     waited = [daemon for daemon in baselines if daemon.spec.restart_on_edit or not daemon.is_job]
-    watch, waits = Watch(registry, waited, deadline - time.monotonic()), []
+    # One that never settles must leave time for the others' requests.
+    seconds = deadline - time.monotonic()
+    watch, waits = Watch(registry, waited, seconds - min(seconds / 5, ANSWER_TIMEOUT)), []
     for daemon in waited:
         is_restarted = daemon.after and daemon.started_at > baselines[daemon].judged_at
         asked = daemon.asked if daemon.spec.restart_on_edit and (is_restarted or daemon.is_job) else {}
@@ -4009,7 +4016,6 @@ class Review:
             errors = [error for error in errors if output.stands(error) and not self.is_lived_with(error)]
         else:
             return []
-        errors = [error for error in errors if "tally" not in error.origin.shape.tags] or errors
         return list({(error.identity, error.headline.message): error for error in errors}.values())
 
     def is_lived_with(self, error: Error) -> bool:
@@ -4018,7 +4024,10 @@ class Review:
 
     def is_event(self, error: Error) -> bool:
         is_told = error.first_seen <= self.baseline.announced and self.talk.is_routine(error.headline.text)
-        return not (is_told or self.output.is_answer(error) or self.output.stands(error))
+        # A status may be logged just after the save, for a request from before it.
+        request = re.search(REQUEST_PATH, error.origin.message) if error.origin.at < self.edited_at + PAUSE else None
+        is_refuted = request and self.output.served.get(request[2], -NEVER) > error.origin.at
+        return not (is_told or is_refuted or self.output.is_answer(error) or self.output.stands(error))
 
     def split(self, errors: list[Error]) -> tuple[list[Error], list[Error]]:
         """Into those that are new, and those that the round before had too."""
@@ -4843,7 +4852,7 @@ def match_remark(found: Findings) -> str:
 def request_line(url: Url, answer: Answer, quotes_body: bool = True, gap: str = ": ") -> str:
     outcome = f"{gap}{answer.status}" if answer.status else f": {HTTP_PROBLEMS.get(answer.problem, answer.problem)}"
     line = f"GET {one_line(url.path)}{outcome}"
-    if 300 <= answer.status < 400 and answer.location:
+    if 300 <= answer.status < 400 and answer.location and quotes_body:
         return f"{line}, a redirect to {one_line(answer.location)}"
     start = " ".join(answer.body.split())[:200] if quotes_body else ""
     return f'{line}, body "{one_line(start, 600)}"' if start and not (answer.is_page and answer.status < 300) else line
@@ -4894,7 +4903,7 @@ DOUBTS = {
     Doubt.NOT_RESTARTED: "could not be restarted after the edit. Call daemonize_restart to see why.",
     Doubt.OLD_CODE: "runs code from before {}. Restart it, or start it again with restart_on_edit.",
     Doubt.NO_PAGE: "loads on request, and has served no page since the edit. Wait with its name and a url.",
-    Doubt.NO_ROUTE: "has not served {} since its edit. Wait with its name and such a url, or request it yourself.",
+    Doubt.NO_ROUTE: "has not served {} since its edit. Request it yourself, or wait with name and url.",
     Doubt.NO_RESULT: "reloaded, but printed no result. Wait with its name and a url, or read its log.",
     Doubt.UNREPEATED: "{} failed before the edit, and has not been repeated. Repeat it, or wait with name and url.",
     Doubt.NO_ROUND: "has not reacted to {}.",
@@ -4956,7 +4965,7 @@ def grounds(review: Review, is_told: bool) -> Iterator[str]:
     yield plural(len(review.events), "error") + " logged" if review.events else ""
     yield ("still busy" + " (restart it if this lasts)" * review.is_stuck) if health is Health.BUSY else ""
     requests = []
-    for url, probe in review.probes.items():
+    for url, probe in sorted(review.probes.items()):
         if probe.has_failed or not url.path.startswith("/@fs"):
             url = url._replace(path=url.path.replace("/@fs" + daemon.folder, ""))
             line = request_line(url, probe.answer, probe.has_failed and not probe.errors and not errors, " ")
@@ -5160,8 +5169,9 @@ class Tools:
         if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path(self.env)]):
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
         daemon, is_new = yield from self.registry.in_turn(name, steps())
-        note = "To change pty, stop it first." if spec.pty != daemon.spec.pty else ""
-        reply = yield from self.await_start(daemon, asked, is_new, note)
+        note = "To change pty, stop it first. " if spec.pty != daemon.spec.pty else ""
+        note += "It restarts on edit from now on." if spec.restart_on_edit and not is_new else ""
+        reply = yield from self.await_start(daemon, asked, is_new, note.strip())
         reply.data["is_new"] = is_new
         return reply
 
@@ -6114,6 +6124,7 @@ DIALOGS = {
 }
 HOOK = {"type": "mcp_tool", "server": "daemonize", "tool": TURN_END, "input": {"again": "${stop_hook_active}"}}
 TOML_MARK = "[mcp_servers.daemonize]  # mcp-daemonize --setup writes the next two lines"
+TOML_RIVAL = r"""(?m)^\s*(?:(?:\[.*\.\s*|mcp_servers\.)?["']?daemonize["']?\s*[].=]|mcp_servers\s*=)"""
 
 
 def as_flags(options: Json) -> list[str]:
@@ -6199,9 +6210,7 @@ def with_json(ours: Json, text: str) -> str:
 def with_toml(ours: Json, text: str) -> str:
     entry = f"{TOML_MARK}\n{as_toml(ours)}"
     new, count = re.subn(rf"(?m)^{re.escape(TOML_MARK)}\ncommand = .*\nargs = .*\]$\n?", lambda _: entry, text)
-    if not count and re.search(
-        r"""(?m)^\s*(?:(?:\[.*\.\s*|mcp_servers\.)?["']?daemonize["']?\s*[].=]|mcp_servers\s*=)""", text
-    ):
+    if not count and re.search(TOML_RIVAL, text):
         raise ValueError("it has another entry for daemonize, or its servers in one line")
     new = new if count else text + "\n\n" * bool(text.strip()) + entry + as_toml({"env_vars": TOOLCHAIN.split()})
     if sys.version_info >= (3, 11):  # older ones have no parser

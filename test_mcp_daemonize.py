@@ -1893,7 +1893,7 @@ class TimeTest(VirtualTest):
             (f"0 say Starting ; 0 fork 2.5 ; 3 say {self.ERROR}", {}, "Errors in d.", 3.5),
             (f"0 say Starting ; 0 work 3 ; 3 say {self.ERROR}", {"name": "d"}, "New output", 3.5, self.ERROR),
             ("0 work 99", {"timeout": 600}, "Still busy: d.", 10),
-            ("0 work 99", {"timeout": 4}, "Still busy: d.", 4),
+            ("0 work 99", {"timeout": 5}, "Still busy: d.", 4),
             ("0 say Starting ; 0 work 99", {"name": "d"}, "New output", 10, "It is still busy"),
             ("-9 beat 0.3 heartbeat #", {}, "No daemon reacted", 1.5),
             ("-9 beat 0.1 GET /health/# 200", {}, "No daemon reacted", 1.5),
@@ -1909,7 +1909,7 @@ class TimeTest(VirtualTest):
             (f"0 say {many}\nReloading... ; 3 say NameError: x", {}, "Errors in d.", 3.5),
             ("0 say Reloading... ; 4 say Shutting down ; 8 say NameError: x", {}, "Errors in d.", 8.5),
             ("0 say Reloading... ; 0 work 20 ; 20 say NameError: x", {}, "Errors in d.", 20.5),
-            ("0 say Reloading... ; 0 work 99", {}, "Still busy: d.", 30),
+            ("0 say Reloading... ; 0 work 99", {}, "Still busy: d.", 25),
             ("0 say [api] Reloading... ; 1 say [web] built ; 4 say [api] NameError: x", {}, "Errors in d.", 4.5),
             ("-1 say ERROR broken\nrebuilding ; 3 say built", {}, "All settled; no new errors.", 3.5),
             (
@@ -2168,7 +2168,11 @@ class VerdictTest(StoryTest):
         self.server("d", "node app.js", url="/")
         self.assertFails(self.world.call("restart", "d", restart_on_edit=True), "invalid restart_on_edit")
         self.edit("app.js", "", NO_REACTION, "restart_on_edit")
-        self.assertOk(self.world.start("d", "node app.js", self.world.boots["d"], restart_on_edit=True), "Daemon alr")
+        self.assertOk(
+            self.world.start("d", "node app.js", self.world.boots["d"], restart_on_edit=True),
+            "Daemon alr",
+            "from now on",
+        )
         self.edit("app.js", "", "GET /: 200", name="d", url="/", absent="runs code")
 
     def test_a_check_is_run_again_and_its_exit_code_is_its_state(self):
@@ -2187,6 +2191,24 @@ class VerdictTest(StoryTest):
             hang = "0.1 say Reloading...\nShutting down\nWaiting for connections to close. ; 0.1 serve / 0"
             self.assertLess(self.edit("a.py", hang, "Still busy: d.", "restart it").seconds, 10)
             self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
+
+    def test_one_that_never_starts_leaves_time_for_the_others_requests(self):
+        self.server("api", "node app.js", url="/")
+        self.world.start("d", "python worker.py", "0 say ready", wait_for="ready", restart_on_edit=True)
+        self.world.boots["d"] = ""
+        self.assertLessEqual(self.edit("worker.py", "", "Still busy: d.", "api: GET / 200").seconds, 30)
+
+    def test_a_status_that_is_logged_just_after_the_fix_is_history(self):
+        self.next()
+        self.edit("a.ts", "0.02 web.say GET / 500 in 9ms", SETTLED, absent="500")
+        self.edit("a.ts", "0.02 web.say GET /other 500 in 9ms", "Errors in web.", "/other 500")
+
+    def test_a_failed_test_comes_with_its_assertion_whatever_sums_it_up(self):
+        self.tsc("d")
+        report = (
+            " ❯ a.test.ts (1 test | 1 failed)\n FAIL  a.test.ts\nAssertionError: no\n\n FAIL  Tests failed. Watching"
+        )
+        self.edit("a.ts", f"0.1 say {report}", "Errors in d.", "1 error\n", "AssertionError")
 
     def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
@@ -2252,6 +2274,9 @@ class VerdictTest(StoryTest):
         self.edit("b.ts", "0.1 say [vite] page reload b.ts", "Errors in d.", "Unexpected token")
         self.edit("a.ts", "0 serve /@fs/a.ts 200", SETTLED, absent="Unexpected|GET /a.ts")
         self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", "Errors in d.", "GET /src/Lazy.vue 500")
+        lazy = "0 serve /@fs/src/Lazy.vue 200 ; 0 serve /@fs/b.ts 500 ; 0.1 say [vite] (client) page reload b.ts"
+        self.edit("b.ts server.ts", lazy, "Errors in d.", "GET /b.ts 500")
+        self.assertNotIn("80/@fs/server.ts", self.world.requests)
 
     def test_vite_is_given_time_to_compile_what_a_page_imports(self):
         self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")

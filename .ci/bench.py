@@ -255,6 +255,30 @@ def verdicts():
         report("  and once no call waits", "over 2 s", (cpu_seconds(*pids) - before) * 1000, 0, " ms")
 
 
+def edits():
+    """What the look for edits adds to a wait, with ten daemons in one project."""
+
+    def wait_in(folder):
+        with ready_server() as server:
+            for number in range(10):
+                server.call("start", str(number), command=["sleep", "99"], workdir=folder, timeout=0)
+            replies = []
+            return median(timed(lambda: replies.append(server.call("wait", None))) for _ in range(4)), replies[-1]
+
+    with tempfile.TemporaryDirectory() as folder:
+        baseline = wait_in(folder)[0]
+        for count, target in ((20_000, 300), (200_000, 2000)):
+            for number in range(count // 20):
+                os.makedirs(part := f"{folder}/src/{number // 30}/{number}", exist_ok=True)
+                for file in range(20):
+                    Path(part, f"{file}.ts").touch()
+            seconds, reply = wait_in(folder)
+            assert ("Could not see all" in reply) == (count > 20_000), reply
+            report(
+                f"the look for edits, {count:,} files", "added to a wait", (seconds - baseline) * 1000, target, " ms"
+            )
+
+
 def list_under_flood():
     with ready_server() as server:
         start(server, writer(ACCESS, 100_000), timeout=0.2)
@@ -326,6 +350,7 @@ if __name__ == "__main__":
         start_to_ready,
         wait_latency,
         verdicts,
+        edits,
         list_under_flood,
         memory,
         many_daemons,

@@ -30,7 +30,8 @@ class OfficialClientTest(unittest.TestCase):
         self.client = self.connect()
 
     def connect(self):
-        env, flags = {"PATH": os.environ["PATH"] + ":/usr/sbin"}, ["--share", str(self.folder), "--linger", "0"]
+        env = {"PATH": os.environ["PATH"] + ":/usr/sbin", "CLAUDECODE": "1"}
+        flags = ["--share", str(self.folder), "--linger", "0"]
         server = StdioServerParameters(
             command=sys.executable, args=[MODULE, *(flags if self.is_shared else [])], env=env
         )

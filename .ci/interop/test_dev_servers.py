@@ -84,7 +84,9 @@ class SharedViteTest(ViteProjectTest):
         self.assertIn("Unexpected token", self.person("logs", "app", "--errors")[1])
         for self.client in (first, second):
             self.assertRegex(self.call("wait", None), r"(?s)^Errors in app.*Unexpected token")
-            self.assertRegex(self.call("wait", None), "^No daemon reacted")
+        self.write("src/main.ts", "export const total: number = 4\n")
+        for self.client in (first, second):
+            self.assertRegex(self.call("wait", None), "^All settled(?!(?s:.*)Unexpected)")
         self.assertEqual(self.person("stop", "app")[0], 0)
         for self.client in (first, second):
             self.assertEqual([self.call("list").count("stopped by another client") for _ in range(2)], [1, 0])
@@ -213,6 +215,17 @@ class OtherServersTest(DevServerTest):
         self.assertIn("Found 0 errors", self.edit_and_wait("a.ts", "const id: number = 2\n", wait_for=done))
         self.stop_whole()
 
+    def test_vitest_watches_on_a_terminal_under_an_agent(self):
+        self.node_project()
+        self.write("a.test.js", 'import { test } from "vitest"\ntest("a", () => {})\n')
+        self.assertRegex(self.start(NODE_MODULES / ".bin/vitest", pty=True, wait_for="Waiting for"), "^Daemon started")
+
+    def test_a_debuggers_port_does_not_answer_for_the_app(self):
+        debugger, app = sorted((free_port(), self.port))
+        serve = f"setTimeout(() => require('http').createServer((_, r) => r.end('app')).listen({app}), 1000)"
+        reply = self.start("node", f"--inspect={debugger}", "-e", serve, url="/")
+        self.assertRegex(reply, rf':{debugger} \(debugger\).*\nGET /: 200, body "app"')
+
     def test_puma_which_does_not_reload(self):
         app = "run ->(env) {{ [200, {{}}, [{}]] }}\n"
         self.write("config.ru", app.format("'one'"))
@@ -243,6 +256,7 @@ class OtherServersTest(DevServerTest):
         for background in ("no", "yes"):
             with self.subTest(daemonize=background):
                 self.serve("redis-server", "--port", self.port, "--bind", "127.0.0.1", "--daemonize", background)
+                self.assertEqual(self.url, f"127.0.0.1:{self.port}")
                 with socket.create_connection(("127.0.0.1", self.port)) as redis:
                     redis.sendall(b"INCR runs\r\n")
                     self.assertEqual(redis.recv(99), b":1\r\n" if background == "no" else b":2\r\n")

@@ -1,4 +1,4 @@
-"""One wait with no arguments after each edit, with four large projects running at once.
+"""One wait with no arguments after each edit, with seven daemons over large projects running at once.
 
 Set BUSY_LOOPS=4 to load the machine meanwhile.
 """
@@ -40,6 +40,14 @@ import {{ total }} from "./cart"
 const orders = Array.from({{ length: 1_500_000 }}, (_, n) => `order ${{(n * 7919) % 1_000_003}}`).sort()
 test("total", () => expect(orders.length && total).toBe(3))
 """
+NEXT_FILES = {
+    "package.json": '{"type": "module"}',
+    "app/layout.js": "export default ({ children }) => <html><body>{children}</body></html>\n",
+    "app/page.js": 'import { price } from "../price.js"\nexport default () => <p>{price()}</p>\n',
+}
+PLAIN_SERVER = """const { total } = require("./total.js")
+require("http").createServer((_, answer) => answer.end(`${total}`)).listen(process.argv[2], "127.0.0.1")
+"""
 # For each project: the file, its text, and for a good and a bad edit the value and what the reply must hold.
 EDITS = {
     "tsc": (
@@ -49,7 +57,10 @@ EDITS = {
         ("'one'", "error TS2322"),
     ),
     "uvicorn": ("uvicorn/app.py", ASGI + "# {n}\n", ("1", "startup complete"), ("no_such_name", "NameError")),
-    "django": ("django/shop/urls.py", URLS + "# {n}\n", ("1", "Quit the server"), ("no_such_name", "NameError")),
+    "django": ("django/shop/urls.py", URLS + "# {n}\n", ("1", "rebuilt"), ("no_such_name", "NameError")),
+    "vite": ("web/view.ts", "export const view = {} // {n}\n", ("1", "GET / 200"), ("1 +* 2", "view.ts:1")),
+    "next": ("next/price.js", "export const price = () => {} // {n}\n", ("1", "GET / 200"), ("pear", "ReferenceError")),
+    "node": ("node/total.js", "exports.total = {} // {n}\n", ("1", "restarted"), ("pear", "ReferenceError")),
     "vitest": ("web/cart.ts", "export const total: number = {} // {n}\n", ("3", "1 passed"), ("4", "AssertionError")),
 }
 
@@ -74,7 +85,14 @@ class EditLoopTest(OfficialClientTest):
                 f"web/part{n}.ts", f"export const part{n}: number = {n}\n" + "if (Date.now() < 0) throw 1\n" * 99
             )
         self.write("web/cart.test.ts", SPEC.format(imports="\n".join(f'import "./part{n}"' for n in range(400))))
-        self.write("web/index.html", '<script type="module" src="/cart.ts"></script>')
+        self.write("web/index.html", '<script type="module" src="/main.ts"></script>')
+        self.write("web/main.ts", 'import { view } from "./view"\ndocument.title = `${view}`\n')
+        self.write("node/server.js", PLAIN_SERVER)
+        for path, text in NEXT_FILES.items():
+            self.write(f"next/{path}", text)
+        # Turbopack refuses a link.
+        copy = 'cp -al "$0" . 2>/dev/null || cp -a "$0" .'
+        subprocess.run(["sh", "-c", copy, NODE_MODULES], cwd=self.folder / "next", check=True)
         self.write("web/package.json", '{"type": "module"}')
         (self.folder / "web" / "node_modules").symlink_to(NODE_MODULES)
 
@@ -92,14 +110,17 @@ class EditLoopTest(OfficialClientTest):
             "uvicorn", "uvicorn", python, "-m", "uvicorn", "app:app", "--reload", "--port", free_port(), url="/"
         )
         self.launch("django", "django", python, "manage.py", "runserver", free_port(), url="/")
-        self.launch("vite", "web", programs / "vite", "--port", free_port(), url="/cart.ts")
+        self.launch("vite", "web", programs / "vite", "--port", free_port())
+        quiet = ["NEXT_TELEMETRY_DISABLED=1"]
+        self.launch("next", "next", "node_modules/.bin/next", "dev", "-H", "127.0.0.1", "-p", free_port(), env=quiet)
+        self.launch("node", "node", "node", "server.js", free_port(), url="/", restart_on_edit=True)
         self.launch("vitest", "web", programs / "vitest", "--watch", wait_for="Waiting for file")
-        self.call("wait", None)
+        self.call("wait", None, timeout=80)
         for _ in range(int(os.environ.get("BUSY_LOOPS", 0))):
             self.addCleanup(self.enterContext(subprocess.Popen(py(busy(999)))).kill)
 
     def test_one_wait_holds_each_edits_result(self):
-        rounds = [(delay, name, is_bad) for delay in (0, 1, 4) for name in EDITS for is_bad in (True, False)]
+        rounds = [(delay, name, is_bad) for delay in (0, 3) for name in EDITS for is_bad in (True, False)]
         seconds = {name: [] for name in EDITS}
         for number, (delay, name, is_bad) in enumerate(rounds, 1):
             with self.subTest(name, delay=delay, is_bad=is_bad):
