@@ -99,6 +99,8 @@ MAX_BEATS = 100  # kinds of line whose rhythm we follow
 MAX_BURSTS = 256  # of output, among which a save's round is looked for
 MAX_PATHS = 100  # of a daemon, whose latest status we remember
 MAX_REPEATS = 5  # requests of one kind that a wait makes of a daemon
+MAX_EDITS = 1000  # that we remember
+MAX_ALIKE_EDITS = 50  # of one look, in one workdir and with one ending: a branch switch must not push out the rest
 MAX_FILES = 50_000  # that one look for edits covers
 MAX_PORTS = 64  # that a daemon has announced
 MAX_STREAMS = 64  # processes of a tree whose stdin and stdout we look at
@@ -736,9 +738,8 @@ def shape_of(message: str, shapes: list[Shape] | None = None) -> Shape:
     whole = message.strip()[:MAX_LINE_BYTES]
     for shape in candidates(kinds_of([whole])).popitem()[1] if shapes is None else shapes:
         found = re.search(shape.pattern, whole if "wide" in shape.tags else whole[:MAX_SHAPE_CHARS])
-        if found and (
-            "loud" in shape.tags or not shape.is_fault or not re.search(HARMLESS, whole[: found.end("word")])
-        ):
+        may_be_mention = shape.is_fault and "loud" not in shape.tags
+        if found and not (may_be_mention and re.search(HARMLESS, whole[: found.end("word")])):
             return shape
     return PLAIN
 
@@ -809,6 +810,7 @@ LOADS_ON_REQUEST = {  # by their banners. What these print at a save proves noth
 }
 SERVES_A_BUILD = r"\b(?:next (?:start|build)|(?:vite|astro|nux[ti]) preview)\b"  # with the same banners
 RUNS_A_BUILD = r"\b(?:dist|build|out)[/\\]\S*\.[cm]?js\b"  # which another daemon may still be writing
+VITE_FILE = "/@fs/"  # and an absolute path
 DEBUGGER_PORT = r"(?i)(?:\bdebugger (?:listening|can attach)|devtools listening|dt_socket).{0,60}?: ?(\d{2,5})\b"
 
 
@@ -925,10 +927,8 @@ class Talk:
     def follow_work(self, entry: Entry) -> None:
         tags, burst, reloads = entry.shape.tags, self.burst_of(entry.program), of_program(self.reloads, entry.program)
         recent = [reload for reload in reloads if entry.at < reload.at + REBUILD_TIMEOUT]
-        if (
-            "reload" in tags
-            or entry.at > max([burst.at, *(x.at for x in of_program(self.said, entry.program))]) + PAUSE
-        ):
+        silent_since = max([burst.at, *(word.at for word in of_program(self.said, entry.program))])
+        if "reload" in tags or entry.at > silent_since + PAUSE:
             burst = Burst(entry, burst.done, bool(recent))
             self.bursts.append(burst)
         program = entry.program if entry.program in self.said or len(self.said) < MAX_PROGRAMS else ""
@@ -968,7 +968,7 @@ class Talk:
 
     def learn_of(self, saves: list[float]) -> None:
         self.saves = sorted([*self.saves, *saves])
-        del self.saves[1:-MAX_FILES]
+        del self.saves[1:-MAX_EDITS]
         for burst in self.bursts:
             self.consider(burst)
 
@@ -1135,7 +1135,7 @@ class Error:
     def __init__(self, block: Block) -> None:
         entries, faults = block.entries, block.faults or block.entries[:1]
         self.first, self.last = first, last = entries[0].number, entries[-1].number
-        self.origin, self.burst, self.is_traced = block.first, block.burst, block.is_traced
+        self.origin, self.at, self.burst, self.is_traced = block.first, block.first.at, block.burst, block.is_traced
         self.is_5xx = any("5xx" in fault.shape.tags for fault in faults)
         self.is_bare_status = self.is_5xx and first == last
         self.cause = faults[-1].number  # a reply that shows this line has shown the error
@@ -1144,18 +1144,24 @@ class Error:
         is_sure = block.is_traced or any(fault.shape.grade != "possible" for fault in telling)
         will_retry = any(re.search(WILL_RETRY, entry.message) for entry in (entries[0], *faults))
         self.is_sure = is_sure and not (will_retry or block.has_gone_on or re.search(NOISE, self.headline.message))
+        # Its only place stays, even if that is a library's.
         places = [entry for entry in entries if entry.shape.grade == "frame" or re.match(PLACE, entry.message)]
         brief = ((e.number, e.text if e is self.headline else shorten(e.text, MAX_DETAIL_BYTES)) for e in entries)
-        self.rows = fit(
-            fold_frames(fold_repeats(brief), {entry.number: entry for entry in entries if len(places) > 1}),
-            MAX_ERROR_BYTES,
-            lambda row: (row.first not in (self.cause, self.headline.number), min(row.first - first, last - row.last)),
-        )
+        rows = fold_frames(fold_repeats(brief), {entry.number: entry for entry in entries if len(places) > 1})
+        self.rows = fit(rows, MAX_ERROR_BYTES, self.rank)
         self.key = hash(re.sub(r"0x[\da-f]+|\d+", "0", "\n".join(entry.text for entry in entries)))
         self.count, self.first_seen = 1, first
         # What stays the same from round to round, though its lines move and another error gets the summary.
         own = takewhile(lambda entry: entry is block.first or "sequel" not in entry.shape.tags, entries)
         self.identity = hash(re.sub(r"\b\d\w*", "", "\n".join(entry.message for entry in own)).strip())
+
+    def rank(self, row: Row) -> tuple[bool, int]:
+        """Its cause is the last row to be left out, and its middle the first."""
+        return row.first not in (self.cause, self.headline.number), min(row.first - self.first, self.last - row.last)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(row.text[:MAX_SHAPE_CHARS] for row in self.rows if row.repeats)
 
 
 class Stream:
@@ -1213,7 +1219,7 @@ class ErrorBook:
             if earlier := errors.pop(error.key, None):
                 error.count, error.first_seen = earlier.count + 1, earlier.first_seen
             errors[error.key] = error
-            self.note_birth(error.identity, error.origin.at)
+            self.note_birth(error.identity, error.at)
 
     def note_birth(self, identity: int, at: float) -> None:
         if len(self.born) < MAX_OCCURRENCES:
@@ -1262,7 +1268,7 @@ class Output:
 
     def __init__(self, max_lines: int) -> None:
         self.log, self.prefixes = Log(max_lines), Prefixes()
-        self.book, self.talk = ErrorBook(self.log), Talk(1)
+        self.book, self.talk = ErrorBook(self.log), Talk(0)
         self.entries: dict[int, Entry] = {}  # the latest, by number
         self.unfinished: Line = (0, "")  # as last heard
         self.printed_at, self.pieces = -NEVER, 0
@@ -1346,9 +1352,8 @@ class Output:
         self.unfinished = line
         put_last(self.entries, number, entry, MAX_LINES)
         if is_finished:
-            self.book.read(
-                entry, self.talk.burst_of(program), self.read_request(entry) if "request" in shape.tags else None
-            )
+            request = self.read_request(entry) if "request" in shape.tags else None
+            self.book.read(entry, self.talk.burst_of(program), request)
 
     def read_request(self, entry: Entry) -> Entry | None:
         """Returns the line that named the request, if that was an earlier one."""
@@ -1366,7 +1371,7 @@ class Output:
         if status >= 500:
             put_last(self.failing, f"{method} {path}", time.monotonic(), MAX_PATHS)
             self.book.note_birth(hash(path), time.monotonic())
-        elif (status < 300 or status in (304, 405, 422)) and not path.startswith("/@fs"):
+        elif (status < 300 or status in (304, 405, 422)) and not path.startswith(VITE_FILE):
             put_last(self.served, path, time.monotonic(), MAX_PATHS)
 
     def excuse(self, path: str) -> None:
@@ -1375,9 +1380,8 @@ class Output:
 
     def is_excused(self, message: str) -> bool:
         path, until = self.excused
-        is_ours = self.printed_at <= until and (
-            path.partition("?")[0] in message or not re.search(REQUEST_PATH, message)
-        )
+        request = re.search(REQUEST_PATH, message)
+        is_ours = self.printed_at <= until and (not request or request[2] == path.partition("?")[0])
         return is_ours and bool(re.search(r"\b50[234]\b", message))
 
     def is_current(self, error: Error) -> bool:
@@ -1401,10 +1405,14 @@ class Output:
         """Whether it was there before any edit."""
         return self.book.born.get(identity, NEVER) < self.first_save_at
 
+    def is_no_crash(self, error: Error) -> bool:
+        """Whether it may be one that a server has always logged, and lives with."""
+        return self.is_innate(error.identity) and not error.burst.has_failed
+
     def current_errors(self, after: int) -> list[Error]:
         """The sure errors after that line that stand, and the events since the latest edit and round."""
         errors = filter(self.is_current, self.errors.sure_after(after))
-        return [error for error in errors if error.origin.at > self.talk.saves[-1] or self.stands(error)]
+        return [error for error in errors if error.at > self.talk.saves[-1] or self.stands(error)]
 
     def learn_of(self, saves: list[float]) -> None:
         self.first_save_at = min([self.first_save_at, *(at for at in saves if at > self.born_at)])
@@ -2589,7 +2597,14 @@ class Files:
             self.walk(top, tops[top], REPOSITORY_TIME)
         roots = tuple(filter(None, (*workdirs, *tops)))
         self.folders = {folder: known for folder, known in self.folders.items() if folder.startswith(roots)}
-        return {path: time.monotonic() - time.time() + at for path, at in self.edits.items()}, unseen
+        offset, edits = time.monotonic() - time.time(), {}
+        alike: Counter[tuple[str, str]] = Counter()
+        for path in sorted(self.edits, key=self.edits.__getitem__, reverse=True):
+            kind = (os.path.splitext(path)[1], next(filter(path.startswith, inner_first), ""))
+            alike[kind] += 1
+            if alike[kind] <= MAX_ALIKE_EDITS:
+                edits[path] = self.edits[path] + offset
+        return edits, unseen
 
     def paths(self, in_folders: str) -> list[str]:
         folders = [item for item in list(self.folders.items()) if re.search(in_folders, item[0])]
@@ -2834,6 +2849,13 @@ class Probe(NamedTuple):
     def has_failed(self) -> bool:
         return bool(self.errors) or (self.answer.is_bad and self.answer.problem != "no answer")
 
+    @property
+    def has_passed(self) -> bool:
+        return not (self.errors or self.answer.is_bad)
+
+
+UNANSWERED = Probe(Answer(problem="no answer"), [], NEVER)  # one that a new run still owes
+
 
 class Daemon:
     """One run of a command. A restart makes a new one, which takes over the `Output`."""
@@ -2846,6 +2868,7 @@ class Daemon:
         self.changed_at = time.monotonic()  # when it started, and later when it ended
         self.after = output.log.total  # this run's lines come after that one
         self.last = self.after  # and end with this one
+        self.is_restart = output.talk.first.number > 0
         self.pid = 0
         self.adopts = False  # whether children that detach are tracked
         self.errno = errno.ECHILD  # why it did not start, if it has no pid in the end
@@ -2899,19 +2922,20 @@ class Daemon:
         return bool(self.runtimes and is_code) and self.may_use(path)
 
     def passed_at(self) -> float:
-        return max((x.at for x in self.probes.values() if x.answer.status and not x.has_failed), default=-NEVER)
+        return max((probe.at for probe in self.probes.values() if probe.has_passed), default=-NEVER)
 
     def lingering_errors(self) -> list[Error]:
         """Those that stand, and those of a start or a reload that no passing request has followed."""
-        output, passed_at = self.output, self.passed_at()
+        output, start, passed_at = self.output, self.output.talk.round_of(), self.passed_at()
         errors = filter(output.is_of_round, output.errors.sure_after(self.after))
-        return [
-            e for e in errors if output.stands(e) or (e.burst is output.talk.round_of() and e.origin.at > passed_at)
-        ]
+        return [error for error in errors if output.stands(error) or (error.burst is start and error.at > passed_at)]
+
+    def since_start(self, edits: dict[str, float]) -> dict[str, float]:
+        return {path: at for path, at in edits.items() if at > self.started_at}
 
     def needs_restart(self, edits: dict[str, float]) -> bool:
         is_wanted = self.spec.restart_on_edit and self.listed and not self.stop_asked
-        return is_wanted and any(at > self.started_at and self.may_use(path) for path, at in edits.items())
+        return is_wanted and any(map(self.may_use, self.since_start(edits)))
 
     @property
     def is_job(self) -> bool:
@@ -3166,7 +3190,7 @@ class Registry:
             edits, self.unseen = yield from self.loop.in_thread(partial(self.files.look, workdirs))
             self.looked_at = time.monotonic()
             if edits:
-                self.edits = dict(sorted({**self.edits, **edits}.items(), key=lambda edit: edit[1])[-MAX_FILES:])
+                self.edits = dict(sorted({**self.edits, **edits}.items(), key=lambda edit: edit[1])[-MAX_EDITS:])
                 for daemon in self.daemons.values():
                     daemon.output.learn_of(list(edits.values()))
 
@@ -3397,12 +3421,8 @@ class Facts:
         """For a port that is not open. An error that stands explains that, even if it has been shown."""
         is_settled = self.call is Call.REPEAT or (self.call is Call.WAIT and not self.is_worth_waiting_for())
         errors = self.output.current_errors(self.daemon.after) if is_settled else []
-        is_explained = any(self.output.stands(error) and not self.is_harmless(error) for error in errors)
-        return Outcome.ERRORS if is_explained else self.unmet()
-
-    def is_harmless(self, error: Error) -> bool:
-        """Whether it has served in spite of this error."""
-        return self.output.is_innate(error.identity) and bool(self.daemon.ports) and not error.burst.has_failed
+        causes = [error for error in errors if not (self.daemon.ports and self.output.is_no_crash(error))]
+        return Outcome.ERRORS if any(map(self.output.stands, causes)) else self.unmet()
 
 
 class Result(NamedTuple):
@@ -3834,13 +3854,121 @@ def wait_on(watch: Watch, baseline: Baseline, asked: Json, call: Call) -> Steps[
 
 
 # ======================================================================================
+# Requests: what the wait with no name asks of each daemon, once all have settled
+# ======================================================================================
+
+NEXT_ROUTE = r"/app((?:/[^/]+)*)/(page|route)\.[jt]sx?$|/pages((?:/(?!_)[^/]+)+)\.[jt]sx?$"
+VITE_MODULE = r"\[vite\] (?:\(client\) )?page reload (\S+\.[cm]?[jt]s)\b"  # so it is one that a browser may load
+VITE_COMPONENT = r"/src/.*\.(?:vue|svelte|[jt]sx)$"  # often imported lazily, so that no page brings it in
+VITE_ERROR = r"(?is)^(?!.*\bssr\b).*(?:\[vite\]|\[PARSE_ERROR|dependency scan)"  # of a file that a browser may load
+FILE_NAME = r"(?<![\w./\\@+-])(?:[A-Z]:)?[\w./\\@+-]+\.[a-z]{1,6}\b"
+
+
+def named_files(error: Error, daemon: Daemon) -> list[str]:
+    """Those of the project, as absolute paths."""
+    names = dict.fromkeys(re.findall(FILE_NAME, error.text.replace("file://", "")))
+    paths = (os.path.normpath(os.path.join(daemon.folder, name)) for name in islice(names, MAX_PATHS))
+    return [path for path in paths if daemon.below(path) and not re.search(LIBRARY, path) and os.path.isfile(path)]
+
+
+class Route(NamedTuple):
+    """Of Next, as its file names it: `/item/[id]`."""
+
+    name: str
+    is_page: bool  # a handler's GET may have effects
+
+    def has(self, path: str) -> bool:
+        from urllib.parse import unquote
+
+        pattern = re.sub(r"/\\\[[^/]*\\\]", lambda x: "(?:/.*)?" if r"\.\." in x[0] else "/[^/]+", re.escape(self.name))
+        return bool(re.fullmatch(f"{pattern}/?", unquote(path)))
+
+
+def next_routes(daemon: Daemon, paths: Iterable[str]) -> dict[Route, str]:
+    """Of those files, each that is a route."""
+    routes = {}
+    for path in paths if any(site.kind == "Next" for site in daemon.output.talk.sites.values()) else ():
+        if (found := re.search(NEXT_ROUTE, daemon.below(path))) and daemon.may_use(path) and os.path.exists(path):
+            name = re.sub(r"/\([^/]*\)|/@[^/]*|/index$", "", found[1] or found[3] or "") or "/"
+            routes[Route(name, found[2] != "route" and not re.match(r"/api\b", name))] = path
+    return routes
+
+
+def next_pages(daemon: Daemon, registry: Registry) -> list[str]:
+    """Those that were edited, and those in use: a component or an API can break any of them."""
+    from urllib.parse import quote
+
+    edited = next_routes(daemon, daemon.since_start(registry.edits))
+    routes = sorted(next_routes(daemon, registry.files.paths(r"[/\\](?:app|pages)\b")), key=lambda x: "[" in x.name)
+    failing = [request[4:] for request in daemon.output.failing if request.startswith("GET ")]
+    in_use = {next((x for x in routes if x.has(path)), None): path for path in (*daemon.output.served, *failing)}
+    pages = [quote(path, "/%") for route, path in in_use.items() if route and route.is_page]
+    return pages[-MAX_REPEATS:] + [quote(x.name) for x in edited if x.is_page and "[" not in x.name][-MAX_REPEATS:]
+
+
+def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
+    """Since when each is in doubt. Vite logs an error once, and `/` is 200 whatever is broken."""
+    text = "\n".join(entry.text for entry in daemon.output.entries.values() if entry.number > daemon.after)
+    modules, files = tuple(re.findall(VITE_MODULE, text)), {}
+    for path, at in daemon.since_start(edits).items():
+        if re.match(VITE_COMPONENT, daemon.below(path)) or daemon.below(path).endswith(modules):
+            files[path] = at
+    for error in daemon.output.errors.sure_after(daemon.after)[-MAX_REPEATS:]:
+        files.update(dict.fromkeys(named_files(error, daemon) if re.match(VITE_ERROR, error.text) else (), error.at))
+    wanted = [path for path in files if not re.search(rf"{TEST_FILE}|\.html$|\.config\.", daemon.below(path))]
+    return {path: files[path] for path in wanted[-MAX_REPEATS:]}
+
+
+def requests_due(daemon: Daemon, registry: Registry) -> list[Url]:
+    """What the agent has named, and what a site needs to load an edit. Never a path for an access line alone."""
+    from urllib.parse import quote
+
+    # After any edit or round anywhere, since an API's edit can break the site in front of it.
+    rounds = (other.output.talk.round_of().at for other in registry.daemons.values())
+    stirred_at = max([*rounds, *registry.edits.values()], default=-NEVER)
+    since = {daemon.asked["url"]: stirred_at} if "url" in daemon.asked else {}
+    for site in (site for site in daemon.output.talk.sites.values() if site.port in daemon.ports):
+        port = 0 if site.port == daemon.home else site.port
+        pages = ["/"] if port or not since else []
+        pages += next_pages(daemon, registry) if site.kind == "Next" else []
+        since.update({Url(path, port=port): stirred_at for path in pages})
+        for path, at in vite_files(daemon, registry.edits).items() if site.kind == "Vite" else ():
+            since[Url(VITE_FILE + quote(path.replace(os.sep, "/").lstrip("/"), "/:"), port=port)] = at
+    open_ones = [url for url, probe in daemon.probes.items() if not probe.has_passed]
+    due = [url for url, at in since.items() if url not in daemon.probes or daemon.probes[url].at < at]
+    return list(dict.fromkeys([*due, *open_ones[-MAX_REPEATS:]]))
+
+
+def repeat_requests(registry: Registry, daemon: Daemon, deadline: float) -> Steps[None]:
+    for url in requests_due(daemon, registry):
+        watch = Watch(registry, [daemon], deadline - time.monotonic())
+        result = yield from wait_on(watch, Baseline(daemon.output.log.total), {"url": url}, Call.REPEAT)
+        if not result.found.answer and result.outcome.is_failure:  # the rest would go the same way
+            return
+
+
+def settle(registry: Registry, baselines: dict[Daemon, Baseline], deadline: float) -> Steps[set[Daemon]]:
+    """Wait until the daemons have settled, and make their requests. Returns those that are still busy."""
+    waited, loop = [daemon for daemon in baselines if daemon.spec.restart_on_edit or not daemon.is_job], registry.loop
+    seconds = deadline - time.monotonic()  # one that never settles must leave some for the others' requests
+    watch, waits = Watch(registry, waited, seconds - min(seconds / 5, ANSWER_TIMEOUT)), []
+    for daemon in waited:
+        is_restarted = daemon.is_restart and daemon.started_at > baselines[daemon].judged_at
+        asked = daemon.asked if daemon.spec.restart_on_edit and (is_restarted or daemon.is_job) else {}
+        kinds = [Opens if kind is Answers else kind for kind in conditions_in(asked)]
+        waits.append(Wait(Facts(watch, daemon, Baseline(daemon.after), asked, Call.START), [*kinds, Settles]))
+    results = yield from run_waits(watch, waits)
+    tasks = {x: loop.add(repeat_requests(registry, x, deadline)) for x in waited if x.state is State.RUNNING}
+    yield from loop.until(lambda: all(task.done for task in tasks.values()), NEVER)
+    unfinished = (Outcome.TIMED_OUT, Outcome.QUESTION, Outcome.STILL_RUNNING)
+    busy = {result.daemon for result in results if result.found.is_busy or result.outcome in unfinished}
+    return busy | {daemon for daemon, task in tasks.items() if not task.done or task.error}
+
+
+# ======================================================================================
 # Verdicts: edits, rounds and requests in; the state of each daemon out
 # ======================================================================================
 # A success needs evidence that is newer than the edit. A failure stands until there is such evidence against it.
-
-NEXT_ROUTE = r"/app((?:/[^/]+)*)/(page|route)\.[jt]sx?$|/pages((?:/(?!_)[^/]+)+?)(?:(?<=/index)|)\.[jt]sx?$"
-VITE_MODULE = r"\[vite\] (?:\(client\) )?page reload (\S+\.[cm]?[jt]s)\b"  # so it is one that a browser may load
-VITE_COMPONENT = r"/src/.*\.(?:vue|svelte|[jt]sx)$"  # often imported lazily, so that no page brings it in
 
 
 class Health(IntEnum):
@@ -3864,148 +3992,18 @@ class Doubt(Enum):
     NO_ROUND = 7
 
 
-def named_files(error: Error, daemon: Daemon) -> list[str]:
-    """Those of the project, as absolute paths."""
-    text = "\n".join(row.text[:MAX_SHAPE_CHARS] for row in error.rows if row.repeats)
-    names = dict.fromkeys(
-        re.findall(r"(?<![\w./\\@+-])(?:[A-Z]:)?[\w./\\@+-]+\.[a-z]{1,6}\b", text.replace("file://", ""))
-    )
-    paths = (os.path.normpath(os.path.join(daemon.folder, name)) for name in islice(names, MAX_PATHS))
-    return [path for path in paths if daemon.below(path) and not re.search(LIBRARY, path) and os.path.isfile(path)]
+class Faults:
+    """What speaks against a daemon, for one client."""
 
-
-def next_route(daemon: Daemon, path: str) -> tuple[str, bool]:
-    """The route that a file is, if any, and whether it is a page. A handler's GET may have effects."""
-    found = re.search(NEXT_ROUTE, daemon.below(path))
-    if not found or not daemon.may_use(path) or all(site.kind != "Next" for site in daemon.output.talk.sites.values()):
-        return "", False
-    route = re.sub(r"/\([^/]*\)|/@[^/]*|/index$", "", found[1] or found[3] or "") or "/"
-    return route, found[2] != "route" and not re.match(r"/api\b", route)
-
-
-def is_on_route(path: str, route: str) -> bool:
-    from urllib.parse import unquote
-
-    pattern = re.sub(r"/\\\[[^/]*\\\]", lambda part: "(?:/.*)?" if r"\.\." in part[0] else "/[^/]+", re.escape(route))
-    return bool(re.fullmatch(f"{pattern}/?", unquote(path)))
-
-
-def edited_routes(daemon: Daemon, edits: dict[str, float]) -> dict[tuple[str, bool], float]:
-    routes = {
-        next_route(daemon, path): at for path, at in edits.items() if at > daemon.started_at and os.path.exists(path)
-    }
-    return dict([item for item in routes.items() if item[0][0]][-MAX_REPEATS:])
-
-
-def next_pages(daemon: Daemon, registry: Registry) -> list[str]:
-    """Those that were edited, and those in use: a component or an API can break any of them."""
-    from urllib.parse import quote
-
-    edited = [quote(route) for route, is_page in edited_routes(daemon, registry.edits) if is_page and "[" not in route]
-    routes = dict(next_route(daemon, path) for path in registry.files.paths(r"[/\\](?:app|pages)\b"))
-    visited = [*daemon.output.served, *(request[4:] for request in daemon.output.failing if request.startswith("GET "))]
-    # The most exact route decides, as it does in Next.
-    owners = {
-        min((r for r in routes if r and is_on_route(path, r)), key=lambda r: r.count("["), default=""): path
-        for path in visited
-    }
-    in_use = [quote(path, "/%") for route, path in owners.items() if route and routes[route]]
-    return [*in_use[-MAX_REPEATS:], *edited]
-
-
-def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
-    """Since when each is in doubt. Vite logs an error once, and `/` is 200 whatever is broken."""
-    text = "\n".join(entry.text for entry in daemon.output.entries.values() if entry.number > daemon.after)
-    modules = tuple(re.findall(VITE_MODULE, text)[-MAX_PATHS:])
-    own = {path: daemon.below(path) for path, at in edits.items() if at > daemon.started_at}
-    files = {
-        path: edits[path] for path, below in own.items() if re.match(VITE_COMPONENT, below) or below.endswith(modules)
-    }
-    for error in daemon.output.errors.sure_after(daemon.after)[-MAX_REPEATS:]:
-        if re.search(r"\[vite\]|\[PARSE_ERROR|dependency scan", text := str(error.rows)) and "ssr" not in text.lower():
-            files.update(
-                {
-                    path: error.origin.at
-                    for path in named_files(error, daemon)
-                    if not re.search(r"\.html$|\.config\.", path)
-                }
-            )
-    wanted = [path for path in files if not re.search(TEST_FILE, daemon.below(path))]
-    return {path: files[path] for path in wanted[-MAX_REPEATS:]}
-
-
-def requests_due(daemon: Daemon, registry: Registry) -> list[Url]:
-    """What the agent has named, and what a site needs to load an edit. Never a path for an access line alone."""
-    from urllib.parse import quote
-
-    # After any edit or round anywhere, since an API's edit can break the site in front of it.
-    rounds = (other.output.talk.round_of().at for other in registry.daemons.values())
-    stirred_at = max([*rounds, *registry.edits.values()], default=-NEVER)
-    since = {daemon.asked["url"]: stirred_at} if "url" in daemon.asked else {}
-    for site in (site for site in daemon.output.talk.sites.values() if site.port in daemon.ports):
-        port = 0 if site.port == daemon.home else site.port
-        pages = [*([] if since and not port else "/"), *(next_pages(daemon, registry) if site.kind == "Next" else [])]
-        since.update({Url(path, port=port): stirred_at for path in pages})
-        for path, at in vite_files(daemon, registry.edits).items() if site.kind == "Vite" else ():
-            since[Url("/@fs/" + quote(path.replace(os.sep, "/").lstrip("/"), "/:"), port=port)] = at
-    failed = [url for url, probe in daemon.probes.items() if probe.has_failed or not probe.answer.status]
-    due = [url for url, at in since.items() if url not in daemon.probes or daemon.probes[url].at < at]
-    return list(dict.fromkeys([*due, *failed[-MAX_REPEATS:]]))
-
-
-def repeat_requests(registry: Registry, daemon: Daemon, deadline: float) -> Steps[None]:
-    for url in requests_due(daemon, registry):
-        watch = Watch(registry, [daemon], deadline - time.monotonic())
-        result = yield from wait_on(watch, Baseline(daemon.output.log.total), {"url": url}, Call.REPEAT)
-        if not result.found.answer and result.outcome.is_failure:  # the rest would go the same way
-            return
-
-
-def settle(registry: Registry, baselines: dict[Daemon, Baseline], deadline: float) -> Steps[set[Daemon]]:
-    """Wait until the daemons have settled, and make their requests. Returns those that are still busy."""
-    waited = [daemon for daemon in baselines if daemon.spec.restart_on_edit or not daemon.is_job]
-    # One that never settles must leave time for the others' requests.
-    seconds = deadline - time.monotonic()
-    watch, waits = Watch(registry, waited, seconds - min(seconds / 5, ANSWER_TIMEOUT)), []
-    for daemon in waited:
-        is_restarted = daemon.after and daemon.started_at > baselines[daemon].judged_at
-        asked = daemon.asked if daemon.spec.restart_on_edit and (is_restarted or daemon.is_job) else {}
-        kinds = [Opens if kind is Answers else kind for kind in conditions_in(asked)]
-        waits.append(Wait(Facts(watch, daemon, Baseline(daemon.after), asked, Call.START), [*kinds, Settles]))
-    results = yield from run_waits(watch, waits)
-    serving = [daemon for daemon in waited if daemon.state is State.RUNNING]
-    for task in [registry.loop.add(repeat_requests(registry, daemon, deadline)) for daemon in serving]:
-        task.closing_at = registry.loop.closing_at
-        yield from registry.loop.until(partial(getattr, task, "done"), NEVER)
-    unfinished = (Outcome.TIMED_OUT, Outcome.QUESTION, Outcome.STILL_RUNNING)
-    return {result.daemon for result in results if result.found.is_busy or result.outcome in unfinished}
-
-
-class Review:
-    """The state of one daemon for one client, and what it rests on."""
-
-    def __init__(self, daemon: Daemon, edits: dict[str, float], baseline: Baseline, is_busy: bool = False) -> None:
-        self.daemon, self.output, self.talk = daemon, daemon.output, daemon.output.talk
-        self.baseline = baseline._replace(after=max(baseline.after, daemon.after))
-        self.edits, self.edited_at = edits, next(reversed(edits.values()), -NEVER)
-        self.told_at = max(baseline.judged_at, self.output.born_at)
-        self.untold = {path: at for path, at in edits.items() if at > max(baseline.looked_at, self.output.born_at)}
-        self.probes = {
-            url: x for url, x in daemon.probes.items() if x.has_failed or x.at > max(self.edited_at, self.told_at)
-        }
-        self.passed_at = daemon.passed_at()
+    def __init__(self, daemon: Daemon, baseline: Baseline) -> None:
+        self.daemon, self.output, self.talk, self.baseline = daemon, daemon.output, daemon.output.talk, baseline
+        self.requests = {url: probe for url, probe in daemon.probes.items() if probe.has_failed}
         self.new, self.old = self.split(self.standing())
-        events = [
-            error for error in baseline._replace(after=daemon.after).new_errors(self.output) if self.is_event(error)
-        ]
-        self.events = events if daemon.running and not daemon.is_job else []
-        self.doubt = next(self.doubts(), None) if not daemon.failed else None
-        self.has_reacted = self.is_fresh(min(self.untold.values(), default=self.told_at), self.untold)
-        word = self.talk.announcement()  # a result always follows a step
-        self.is_stuck = ("step" in word.shape.tags and word.at > self.passed_at) or any(
-            not x.answer.status for x in self.probes.values()
-        )
-        self.health = self.assess(is_busy)
+        unshown = baseline._replace(after=daemon.after).new_errors(self.output)
+        self.events = list(filter(self.is_event, unshown)) if daemon.running and not daemon.is_job else []
+
+    def __bool__(self) -> bool:
+        return bool(self.daemon.failed or self.requests or self.new or self.old or self.events)
 
     def standing(self) -> list[Error]:
         output, daemon = self.output, self.daemon
@@ -4019,117 +4017,138 @@ class Review:
         return list({(error.identity, error.headline.message): error for error in errors}.values())
 
     def is_lived_with(self, error: Error) -> bool:
-        has_served = self.passed_at > self.talk.round_of(error.origin.program).at and not error.burst.has_failed
-        return has_served and self.output.is_innate(error.identity) and not named_files(error, self.daemon)
+        has_served = self.daemon.passed_at() > self.talk.round_of(error.origin.program).at
+        return has_served and self.output.is_no_crash(error) and not named_files(error, self.daemon)
 
     def is_event(self, error: Error) -> bool:
         is_told = error.first_seen <= self.baseline.announced and self.talk.is_routine(error.headline.text)
         # A status may be logged just after the save, for a request from before it.
-        request = re.search(REQUEST_PATH, error.origin.message) if error.origin.at < self.edited_at + PAUSE else None
-        is_refuted = request and self.output.served.get(request[2], -NEVER) > error.origin.at
+        request = re.search(REQUEST_PATH, error.origin.message) if error.at < self.talk.saves[-1] + PAUSE else None
+        is_refuted = request and self.output.served.get(request[2], -NEVER) > error.at
         return not (is_told or is_refuted or self.output.is_answer(error) or self.output.stands(error))
 
     def split(self, errors: list[Error]) -> tuple[list[Error], list[Error]]:
-        """Into those that are new, and those that the round before had too."""
-        every, old = self.output.errors.occurrences(0), set()
-        earlier: list[Error] = []
-        for start in {self.talk.round_of(error.origin.program) for error in errors}:
-            earlier += [error for error in every if start.previous <= error.origin.number < start.number]
-        left = Counter(error.identity for error in earlier)
-        unmoved = {error.headline.message for error in earlier}
+        """Into those that are new, and those that were shown or that the round before had too."""
+        starts = {self.talk.round_of(error.origin.program) for error in errors}
+        every = self.output.errors.occurrences(0)
+        earlier = [e for e in every if any(start.previous <= e.origin.number < start.number for start in starts)]
+        left, unmoved, old = Counter(e.identity for e in earlier), {e.headline.message for e in earlier}, set()
         for error in sorted(errors, key=lambda error: error.headline.message not in unmoved):
             left[error.identity] -= 1
-            old.update([error] if left[error.identity] >= 0 or error.cause in self.baseline.causes else [])
+            if left[error.identity] >= 0 or error.cause in self.baseline.causes:
+                old.add(error)
         return [error for error in errors if error not in old], [error for error in errors if error in old]
 
-    def has_answered(self, since: float, route: str = "/[[...any]]") -> bool:
-        return any(at > since and is_on_route(path, route) for path, at in self.output.served.items())
+    def causes(self) -> list[Error]:
+        """The errors that explain it best, old ones of a round aside. A bare status does only if nothing else does."""
+        files = [probe for url, probe in self.requests.items() if url.path.startswith(VITE_FILE) and probe.errors]
+        logged = [error for probe in files or self.requests.values() for error in probe.errors]  # a page repeats those
+        fresh = [*self.new, *(error for error in logged if error.at > self.talk.saves[-1]), *self.events]
+        causes = [error for error in fresh if not error.is_bare_status] or ([] if self.old else [*logged, *fresh])
+        return list({error.headline.message: error for error in causes}.values())
 
-    def doubts(self) -> Iterator[tuple[Doubt, str]]:
-        daemon, talk = self.daemon, self.talk
-        if daemon.needs_restart(self.edits):
+    def have_come_from(self, edits: dict[str, float], since: float) -> bool:
+        """Whether one is later than that time and the last verdict, and is not just as it was before any edit."""
+        daemon, told_at = self.daemon, max(since, self.baseline.judged_at)
+        edited = {path: at for path, at in edits.items() if at > since}
+        if daemon.failed and daemon.changed_at < min((at for at in edited.values() if at > told_at), default=told_at):
+            return False
+        failed = {url: probe for url, probe in self.requests.items() if probe.at > told_at}
+        errors = [error for error in (*self.new, *self.old) if failed or daemon.failed or error.at > told_at]
+        if errors := errors + [error for probe in failed.values() for error in probe.errors]:
+            return any(not self.output.is_innate(e.identity) or edited.keys() & named_files(e, daemon) for e in errors)
+        return daemon.failed or not all(self.output.is_innate(hash(url.path.partition("?")[0])) for url in failed)
+
+
+class Review:
+    """The state of one daemon for one client, and what it rests on."""
+
+    def __init__(self, daemon: Daemon, edits: dict[str, float], baseline: Baseline, is_busy: bool = False) -> None:
+        self.daemon, self.output, self.talk, self.edits = daemon, daemon.output, daemon.output.talk, edits
+        self.baseline = baseline._replace(after=max(baseline.after, daemon.after))
+        self.told_at = max(baseline.judged_at, self.output.born_at)
+        self.untold = {path: at for path, at in edits.items() if at > max(baseline.looked_at, self.output.born_at)}
+        self.faults = Faults(daemon, baseline)
+        recent = {url: x for url, x in daemon.probes.items() if x.at > max(self.talk.saves[-1], self.told_at)}
+        self.probes = {**recent, **self.faults.requests}
+        self.doubt, self.subject = next(self.doubts(), (None, ""))
+        has_rebuilt = self.is_fresh(min(self.untold.values(), default=self.told_at), self.untold)
+        is_renewed = daemon.is_restart and daemon.started_at > self.told_at and any(map(daemon.may_use, edits))
+        self.has_reacted = has_rebuilt or (is_renewed and bool(daemon.runtimes) and not self.output.failing)
+        self.health = self.assess(is_busy)
+
+    def has_served(self, since: float, route: Route | None = None) -> bool:
+        return any(at > since and (not route or route.has(path)) for path, at in self.output.served.items())
+
+    def doubts(self) -> Iterator[tuple[Doubt | None, str]]:
+        daemon, talk, edits = self.daemon, self.talk, self.daemon.since_start(self.edits)
+        if daemon.needs_restart(edits):
             yield Doubt.NOT_RESTARTED, ""
         if not daemon.running or daemon.is_job:
             return
-        for path, at in reversed(self.edits.items()):
-            if at > daemon.started_at and daemon.is_concerned(path):
-                is_env = (
-                    os.path.basename(path).startswith(".env") and daemon.ports and at > talk.round_of().at + SAVE_SLACK
-                )
-                if is_env or not (talk.is_watcher or talk.sites):
-                    yield Doubt.OLD_CODE, path
-        used_at = next((at for path, at in reversed(self.edits.items()) if daemon.may_use(path)), -NEVER)
-        if talk.sites and daemon.ports and used_at > daemon.started_at and not self.has_answered(used_at):
+        for path in filter(daemon.is_concerned, reversed(edits)):
+            is_unread = os.path.basename(path).startswith(".env") and edits[path] > talk.round_of().at + SAVE_SLACK
+            if (is_unread and daemon.ports) or not (talk.is_watcher or talk.sites):
+                yield Doubt.OLD_CODE, path
+        used = next(filter(daemon.may_use, reversed(edits)), None)
+        if used and talk.sites and daemon.ports and not self.has_served(edits[used]):
             yield Doubt.NO_PAGE, ""
-        for (route, _), at in edited_routes(daemon, self.edits).items():
-            if not self.has_answered(at, route):
-                yield Doubt.NO_ROUTE, route
+        for route, path in list(next_routes(daemon, edits).items())[-MAX_REPEATS:]:
+            if not self.has_served(edits[path], route):
+                yield Doubt.NO_ROUTE, route.name
         for reload in talk.reloads.values():
-            if talk.round_of(reload.program) is reload and reload.at > max(self.told_at, self.passed_at):
+            if talk.round_of(reload.program) is reload and reload.at > max(self.told_at, daemon.passed_at()):
                 yield Doubt.NO_RESULT, ""
-        yield from ((Doubt.UNREPEATED, request) for request in self.unrepeated())
+        for request, at in self.failed_requests().items():  # once: at the first edit that follows
+            if self.baseline.looked_at < next((save for save in talk.saves if save > at), -NEVER):
+                yield Doubt.UNREPEATED, request
 
-    def unrepeated(self) -> Iterator[str]:
-        """Requests that failed, when the first edit since is one that this client is yet to hear of."""
-        times, output, failures = self.talk.saves, self.output, dict(self.output.failing)
+    def failed_requests(self) -> dict[str, float]:
+        """Where a server logs no access lines, a trace while it was serving is one that has no name."""
+        output = self.output
+        if self.talk.sites or self.talk.logs_requests or not self.daemon.ports:
+            return output.failing
         ours = {error.identity for error in output.book.recent if output.is_answer(error)}
-        for error in (
-            output.errors.sure_after(0)
-            if self.daemon.ports and not (self.talk.sites or self.talk.logs_requests)
-            else ()
-        ):
-            is_in_service = error.burst.done_before > 0 and not error.burst.has_failed  # where no access line names it
-            if error.is_traced and is_in_service and error.identity not in ours:
-                failures[""] = error.origin.at
-        return (
-            request for request, at in failures.items() if self.baseline.looked_at < [*times, -NEVER][bisect(times, at)]
-        )
+        traces = [error for error in output.errors.sure_after(0) if error.is_traced and error.identity not in ours]
+        times = [error.at for error in traces if error.burst.done_before and not error.burst.has_failed]
+        return {**output.failing, "": max(times)} if times else output.failing
 
     def is_fresh(self, since: float, paths: Iterable[str]) -> bool:
         """Whether it has since rebuilt, or been restarted or asked for a page after an edit that it may use."""
         daemon, talk = self.daemon, self.talk
         rounds = (x for x in talk.rounds.values() if x is not talk.first and not of_program(talk.sites, x.program))
-        is_loaded = daemon.started_at > since or (bool(talk.sites) and self.has_answered(since))
+        is_loaded = daemon.started_at > since or (bool(talk.sites) and self.has_served(since))
         is_user = (daemon.runtimes or talk.is_watcher) and any(map(daemon.may_use, paths))
         return any(start.at + SAVE_SLACK > since for start in rounds) or bool(is_loaded and is_user)
+
+    @property
+    def is_stuck(self) -> bool:
+        word = self.talk.announcement()  # a result always follows a step
+        is_unanswered = any(not probe.answer.status for probe in self.probes.values())
+        return is_unanswered or ("step" in word.shape.tags and word.at > self.daemon.passed_at())
 
     def assess(self, is_busy: bool) -> Health:
         daemon = self.daemon
         if daemon.failed or not (daemon.running or daemon.stop_asked or daemon.is_job or daemon.spec.restart_on_edit):
             return Health.DOWN
-        if self.new or self.old or self.events or any(probe.has_failed for probe in self.probes.values()):
+        if self.faults:
             return Health.BROKEN
         if daemon.is_restarting or (daemon.running and (is_busy or self.is_stuck)):
             return Health.BUSY
         return Health.UNCHECKED if self.doubt else Health.CHECKED if self.has_reacted else Health.QUIET
 
-    @property
-    def has_failed(self) -> bool:
-        return self.daemon.failed or self.health is Health.BROKEN
-
-    def is_broken_by_edits(self, since: float) -> bool:
-        """Whether it has failed since then and since the last verdict, in a way that it did not before any edit."""
-        daemon, told_at = self.daemon, max(since, self.baseline.judged_at)
-        failed = {url: probe for url, probe in self.probes.items() if probe.has_failed and probe.at > told_at}
-        errors = [*self.new, *self.old, *(error for probe in failed.values() for error in probe.errors)]
-        errors = errors if failed or daemon.failed else [error for error in errors if error.origin.at > told_at]
-        edited = {path for path, at in self.edits.items() if at > since}
-        if daemon.failed and daemon.changed_at < max(told_at, min(self.untold.values(), default=NEVER)):
-            return False
-        if errors:
-            return any(not self.output.is_innate(e.identity) or edited & {*named_files(e, daemon)} for e in errors)
-        return daemon.failed or not all(self.output.is_innate(hash(url.path.partition("?")[0])) for url in failed)
-
 
 def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy: set[Daemon]) -> list[Review]:
+    """Several watchers may share a folder, but one of them must take up each edit that no rebuild has made."""
     reviews = [Review(daemon, edits, baseline, daemon in busy) for daemon, baseline in baselines.items()]
-    for review in reviews:  # several watchers may share a folder, but one of them must take up each edit
-        for path, at in list(review.untold.items())[-MAX_PATHS:] if review.health >= Health.CHECKED else ():
-            users = [other for other in reviews if other.daemon.is_concerned(path) and other.daemon.running]
-            is_missed = not any(other.health < Health.CHECKED or other.is_fresh(at, [path]) for other in users)
-            is_output = any(x.at < at < x.result_at + PAUSE for other in reviews for x in other.talk.rounds.values())
-            if review in users and is_missed and not is_output and not review.daemon.is_job:
-                review.health, review.doubt = Health.UNCHECKED, (Doubt.NO_ROUND, path)
+    rounds, missed = [start for review in reviews for start in review.talk.rounds.values()], {}
+    for path, at in list(edits.items())[-MAX_PATHS:]:
+        users = [x for x in reviews if x.daemon.running and not x.daemon.is_job and x.daemon.is_concerned(path)]
+        is_output = any(start.at < at < start.result_at + PAUSE for start in rounds)
+        if not is_output and all(x.health >= Health.CHECKED and not x.is_fresh(at, [path]) for x in users):
+            missed.update({review: path for review in users if path in review.untold})
+    for review, path in missed.items():
+        review.health, review.doubt, review.subject = Health.UNCHECKED, Doubt.NO_ROUND, path
     return sorted(reviews, key=lambda review: review.health)
 
 
@@ -4840,6 +4859,16 @@ def good_news(result: Result, success: str) -> str:
     }.get(result.outcome, success)
 
 
+def wait_success(result: Result) -> str:
+    """Nothing, where a remark on the match or the answer says it."""
+    if conditions_in(result.asked):
+        return f"Port {result.asked['port']} is open: {status(result)}" if "port" in result.asked else ""
+    if result.outcome is Outcome.MET:
+        return "New output; quiet need not mean finished."
+    has_lines = result.daemon.output.log.total > result.baseline.after
+    return "No new output. Only requests were logged." if has_lines else "No new output."
+
+
 def match_remark(found: Findings) -> str:
     if not found.match:
         return f"Line {found.earlier_match} matched earlier, but only later lines count." if found.earlier_match else ""
@@ -4920,151 +4949,142 @@ def file_name(path: str, daemons: Iterable[Daemon]) -> str:
 
 
 def doubt_remark(review: Review) -> str:
-    doubt, subject = review.doubt or (None, "")
-    is_file = doubt in (Doubt.OLD_CODE, Doubt.NO_ROUND)
-    subject = file_name(subject, [review.daemon]) if is_file else one_line(subject or "a request")
-    return DOUBTS[doubt].format(subject) if doubt else ""
+    is_file = review.doubt in (Doubt.OLD_CODE, Doubt.NO_ROUND)
+    subject = file_name(review.subject, [review.daemon]) if is_file else one_line(review.subject or "a request")
+    return DOUBTS[review.doubt].format(subject) if review.doubt else ""
 
 
 def known_state(review: Review) -> str:
     """For the list, which neither looks for edits nor waits."""
-    errors = [error for error in review.daemon.lingering_errors() if not review.is_lived_with(error)]
-    failed = [request_line(url, probe.answer, False) for url, probe in review.probes.items() if probe.has_failed]
-    if errors:
+    if errors := [error for error in review.daemon.lingering_errors() if not review.faults.is_lived_with(error)]:
         return f"an error since its last reload or start (line {errors[-1].headline.number})"
+    failed = [request_line(url, probe.answer, False) for url, probe in review.faults.requests.items()]
     return f"broken ({failed[0]})" if failed else "not checked since the edit" if review.doubt else ""
 
 
 def first_line(reviews: list[Review]) -> str:
-    failed = [review for review in reviews if review.has_failed]
-    busy, unchecked = ([x for x in reviews if x.health is health] for health in (Health.BUSY, Health.UNCHECKED))
-    if failed or busy:
-        return f"Errors in {names_of(failed)}." if failed else f"Still busy: {names_of(busy)}."
+    if failed := [review for review in reviews if review.faults]:
+        return f"Errors in {names_of(failed)}."
+    if busy := [review for review in reviews if review.health is Health.BUSY]:
+        return f"Still busy: {names_of(busy)}."
     if not any(review.has_reacted and review.health is not Health.DOWN for review in reviews):
         return "No daemon reacted; nothing was checked."
+    unchecked = [review for review in reviews if review.health is Health.UNCHECKED]
     return f"Not checked: {names_of(unchecked)}." if unchecked else "All settled; no new errors."
 
 
-def grounds(review: Review, is_told: bool) -> Iterator[str]:
-    """What a daemon's state rests on."""
-    daemon, errors, health = review.daemon, [*review.new, *review.old], review.health
-    if health is Health.DOWN:
-        number, text, *_ = (errors[-1].headline if errors else None) or next(
-            reversed(review.output.entries.values()), Entry(0)
-        )
-        cause = (
-            f' since line {number}, "{one_line(text.strip())}"'
-            if is_told and daemon.failed and number > daemon.after
-            else ""
-        )
-        advice = "" if daemon.spec.restart_on_edit or daemon.is_job else ". Restart it, or stop it."
-        yield f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)}){cause}{advice}"
-        return
-    if errors:
-        yield plural(len(errors), "error") + (f", {len(review.new) or 'none'} of them new" if review.old else "")
-    yield plural(len(review.events), "error") + " logged" if review.events else ""
-    yield ("still busy" + " (restart it if this lasts)" * review.is_stuck) if health is Health.BUSY else ""
-    requests = []
+def down_remark(review: Review, is_told: bool) -> str:
+    """Once its last lines have been shown, one of them is quoted."""
+    daemon, errors = review.daemon, [*review.faults.new, *review.faults.old]
+    last = errors[-1].headline if errors else next(reversed(review.output.entries.values()), Entry(0))
+    remark = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
+    if is_told and daemon.failed and last.number > daemon.after:
+        remark += f' since line {last.number}, "{one_line(last.text.strip())}"'
+    return remark if daemon.spec.restart_on_edit or daemon.is_job else f"{remark}. Restart it, or stop it."
+
+
+def requests_remark(review: Review) -> str:
+    lines, has_cause = [], review.faults.causes() or review.faults.old
     for url, probe in sorted(review.probes.items()):
-        if probe.has_failed or not url.path.startswith("/@fs"):
-            url = url._replace(path=url.path.replace("/@fs" + daemon.folder, ""))
-            line = request_line(url, probe.answer, probe.has_failed and not probe.errors and not errors, " ")
-            requests.append(f"{line} but logged an error" if probe.errors and not probe.answer.is_bad else line)
+        if probe.has_failed or not url.path.startswith(VITE_FILE):
+            url = url._replace(path=url.path.replace(VITE_FILE + review.daemon.folder.lstrip("/"), ""))
+            line = request_line(url, probe.answer, quotes_body=probe.has_failed and not has_cause, gap=" ")
+            lines.append(f"{line} but logged an error" if probe.errors and not probe.answer.is_bad else line)
+    return shorten(", ".join(lines), 1000)
+
+
+def grounds(review: Review) -> Iterator[str]:
+    """What the state of a daemon that is not down rests on."""
+    daemon, faults, health, requests = review.daemon, review.faults, review.health, requests_remark(review)
+    if count := len(faults.new) + len(faults.old):
+        yield plural(count, "error") + (f", {len(faults.new) or 'none'} of them new" if faults.old else "")
+    if faults.events:
+        yield plural(len(faults.events), "error") + " logged"
+    if health is Health.BUSY:
+        yield "still busy (restart it if this lasts)" if review.is_stuck else "still busy"
     if health is Health.CHECKED and not review.talk.sites:
         is_restarted = review.talk.round_of() is review.talk.first
         yield "rebuilt" if not is_restarted else "restarted" if daemon.running else "ran again, with exit code 0"
-    yield ", ".join(requests)
+    yield requests
     if health is Health.CHECKED and daemon.ports and any(map(daemon.is_concerned, review.untold)):
-        yield f"no {'other ' * bool(requests)}route was tried"
-    is_old = review.doubt and review.doubt[0] is Doubt.OLD_CODE
-    yield doubt_remark(review) if health is Health.UNCHECKED or is_old else ""
+        yield "no other route was tried" if requests else "no route was tried"
+    if health is Health.UNCHECKED or review.doubt is Doubt.OLD_CODE:
+        yield doubt_remark(review)
+    if daemon.usage.is_suspended and daemon.running:
+        yield SUSPENDED
 
 
-def error_rows(review: Review, room: int) -> list[Row]:
-    """New errors first and whole; of the rest, a few headlines, or with none new, a few whole."""
-    files = [probe for url, probe in review.probes.items() if url.path.startswith("/@fs") and probe.errors]
-    logged = [error for probe in files or review.probes.values() for error in probe.errors]  # a page repeats its files'
-    fresh = [*review.new, *(error for error in logged if error.origin.at > review.edited_at), *review.events]
-    causes = [error for error in fresh if not error.is_bare_status] or ([] if review.old else [*logged, *fresh])
-    whole = list({error.headline.message: error for error in causes}.values())
-    fits = accumulate(size(error.rows) for error in review.old[:FEW_NAMES])
-    whole = whole or review.old[: max(bisect(list(fits), HEADLINES_BYTES // 2), 1)]
-    rest = [error.headline for error in review.old if error not in whole][: FEW_NAMES - 2]
+def error_rows(faults: Faults, room: int) -> list[Row]:
+    """The causes, whole, and a few headlines of a round's old errors. With only those, a few of them whole."""
+    fitting = bisect(list(accumulate(size(error.rows) for error in faults.old[:FEW_NAMES])), HEADLINES_BYTES // 2)
+    whole = faults.causes() or faults.old[: max(fitting, 1)]
     rows: list[Row] = []
     for count, error in enumerate(whole):
         if rows and size([*rows, *error.rows]) > room:
-            return [
-                *rows,
-                Row(error.first, whole[-1].last, f"{plural(len(whole) - count, 'more error')} {LEFT_OUT}", 0),
-            ]
-        cut = [row._replace(text=shorten(row.text, room // 3)) for row in error.rows if row.text]
-        rows += fit(cut, room, lambda row, e=error: (row.first not in (e.cause, e.headline.number), row.first))  # type: ignore[misc]
+            return [*rows, Row(error.first, error.last, f"this and {len(whole) - count - 1} more errors {LEFT_OUT}", 0)]
+        rows += fit(
+            [row._replace(text=shorten(row.text, room // 3)) for row in error.rows if row.text], room, error.rank
+        )
+    rest = [error.headline for error in faults.old if error not in whole][: FEW_NAMES - 2]
     return rows + fit([Row(n, n, shorten(text, 200)) for n, text, *_ in rest], room - size(rows), lambda row: row.first)
 
 
-def news_rows(review: Review) -> list[Row]:
-    """A few unshown lines since the edit, possible errors first."""
-    output, after = review.output, max(review.baseline.after, review.talk.round_of().number - 1)
-    errors = output.errors.after(after)
-    possible = {error.headline.number for error in errors if not error.is_sure}
-    lines = []
-    for number, text in output.log.lines(output.log.within_reach(after, output.log.total, EXCERPT_LINES)):
-        entry = output.entries.get(number, Entry(number))
-        is_noise = entry.shape.tags & {"request", "reload", "step"} or review.talk.is_routine(text) or not entry.message
-        is_stale = (
-            entry.at < max(review.edited_at - SAVE_SLACK, review.baseline.judged_at)
-            or (number, text) == review.baseline.prompt
-        )
-        if not (is_noise or is_stale or any(e.is_sure and e.first <= number <= e.last for e in errors)):
-            lines.append((number, shorten(text, 200)))
-    results = [(n, text) for n, text in lines if n in possible or "result" in output.entries[n].shape.tags]
-    lines = results if results and review.has_reacted else lines  # the rest of a rebuild's talk is the same each time
-    return sorted(sorted(fold_repeats(lines), key=lambda row: (row.first in possible, row.first))[-FEW_NAMES:])
+def news_rows(review: Review, possible: set[int]) -> list[Row]:
+    """A few unshown lines since the edit, and first those that are possible errors."""
+    output, talk, baseline = review.output, review.talk, review.baseline
+    after, since = max(baseline.after, talk.round_of().number - 1), max(talk.saves[-1] - SAVE_SLACK, baseline.judged_at)
+    errors, news = output.errors.sure_after(after), []
+    for line in output.log.lines(output.log.within_reach(after, output.log.total, EXCERPT_LINES)):
+        entry = output.entries.get(line[0], Entry(0))
+        is_noise = entry.shape.tags & {"request", "reload", "step"} or not entry.message or talk.is_routine(entry.text)
+        is_old = entry.at < since or line == baseline.prompt or any(e.first <= line[0] <= e.last for e in errors)
+        news += [] if is_noise or is_old else [entry]
+    results = [entry for entry in news if entry.number in possible or "result" in entry.shape.tags]
+    news = results if results and review.has_reacted else news  # the rest of a rebuild's talk is the same each time
+    rows = fold_repeats((entry.number, shorten(entry.text, 200)) for entry in news)
+    return sorted(sorted(rows, key=lambda row: (row.first in possible, row.first))[-FEW_NAMES:])
 
 
 def review_part(review: Review, is_told: bool, room: int) -> Reply:
-    """Nothing, for a quiet daemon with nothing to say."""
-    daemon, usage = review.daemon, review.daemon.usage
-    said, room = (
-        [*grounds(review, is_told), SUSPENDED if usage.is_suspended and daemon.running else ""],
-        room - 4 * ONE_REMARK_BYTES,
-    )
-    room -= size([daemon.name, *said])
-    rows = [] if is_told else error_rows(review, room) if review.has_failed else news_rows(review)
-    if review.has_failed and not rows and not is_told:  # no shape has matched, so its last lines must do
-        rows = list(excerpt(daemon, max(review.baseline.after, daemon.last - FEW_LINES), room, FEW_LINES).rows)
-    possible = {error.headline.number for error in daemon.output.errors.after(daemon.after) if not error.is_sure}
+    """Nothing, for a quiet daemon with nothing to say. `is_told` is of its ending."""
+    daemon, after = review.daemon, review.baseline.after
+    said = [down_remark(review, is_told)] if review.health is Health.DOWN else list(grounds(review))
+    room = max(room - size([daemon.name, *said]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
+    possible = {error.headline.number for error in daemon.output.errors.after(after) if not error.is_sure}
+    rows = [] if is_told else error_rows(review.faults, room) if review.faults else news_rows(review, possible)
+    if review.faults and not rows and not is_told:  # no shape has matched, so its last lines must do
+        rows = list(excerpt(daemon, max(after, daemon.last - FEW_LINES), room, FEW_LINES).rows)
     said += [f"possible error at line {row.first}" for row in rows if row.first in possible][-1:]
-    if daemon.state is State.RUNNING and not rows and (file := daemon.tree.streams(usage.pids).file):
+    if daemon.state is State.RUNNING and not rows and (file := daemon.tree.streams(daemon.usage.pids).file):
         said.append(f"its output goes to {one_line(file)}")
-    said.append(unsearched_remark(daemon, review.baseline.after))
+    said.append(unsearched_remark(daemon, after))
     head = f"From {daemon.name}: {'; '.join(filter(None, said))}".rstrip()
     return Reply(head if rows or any(said) else "").show(Told(daemon, rows, filtered=True, ending=not daemon.running))
 
 
-def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, at: float) -> Reply:
-    daemons = [review.daemon for review in reviews]
-    changed = [file_name(path, daemons) for path in max((x.untold for x in reviews), key=len, default={})]
-    more = f" and {len(changed) - FEW_NAMES} more" if len(changed) > FEW_NAMES else ""
-    jobs = [
-        review for review in reviews if review.daemon.running and review.daemon.is_job and review.health > Health.BUSY
-    ]
-    ending_words = [f"Not waited for: {shorten(names_of(jobs), 300)}, started with until_exit." if jobs else ""]
-    ending_words.append(f"Changed: {shorten(', '.join(changed[-FEW_NAMES:]), 400)}{more}" if changed else "")
+def closing_remarks(reviews: list[Review], jobs: list[Review]) -> Iterator[str]:
+    if jobs:
+        yield f"Not waited for: {shorten(names_of(jobs), 300)}, started with until_exit."
+    if changed := max((list(review.untold) for review in reviews), key=len, default=None):
+        names = ", ".join(file_name(path, [review.daemon for review in reviews]) for path in changed[-FEW_NAMES:])
+        yield f"Changed: {shorten(names, 400)}{' and more' if len(changed) > FEW_NAMES else ''}"
+
+
+def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, looked_at: float) -> Reply:
+    jobs = [x for x in reviews if x.daemon.running and x.daemon.is_job and x.health > Health.BUSY]
+    end, reviews = list(closing_remarks(reviews, jobs)), [review for review in reviews if review not in jobs]
     quiet: list[Review] = []
-    reviews = [review for review in reviews if review not in jobs]
     for index, review in enumerate(reviews):
-        room, daemon = reply.room - size([*ending_words, names_of(quiet)]) - ONE_NOTICE_BYTES, review.daemon
+        room, daemon = reply.room - size([*end, names_of(quiet)]) - ONE_NOTICE_BYTES, review.daemon
         if room < MIN_SHARE_BYTES:
             reply.say(f"No room for the state of {shorten(names_of(reviews[index:]), 600)}: wait again.")
             break
-        share = max(room // max(sum(other.has_failed for other in reviews[index:]), 1), MIN_SHARE_BYTES)
+        share = max(room // max(sum(bool(other.faults) for other in reviews[index:]), 1), MIN_SHARE_BYTES)
         part = review_part(review, not daemon.running and daemon in reader.topics, share)
-        # The edit is still open for one that is busy.
-        told = Told(daemon, announced=daemon.output.log.total, looked_at=-NEVER if review.health is Health.BUSY else at)
-        reply.extend(part).show(told)
+        told_at = -NEVER if review.health is Health.BUSY else looked_at  # for one that is busy, the edit is still open
+        reply.extend(part).show(Told(daemon, announced=daemon.output.log.total, looked_at=told_at))
         quiet += [] if part.lines else [review]
-    return reply.say(" ".join(filter(None, [f"No news from {names_of(quiet)}." if quiet else "", *ending_words])))
+    return reply.say(" ".join([f"No news from {names_of(quiet)}.", *end] if quiet else end))
 
 
 # ======================================================================================
@@ -5240,23 +5260,16 @@ class Tools:
         if since is not None:  # one past the end is from an earlier start of this name, and must hide nothing new
             log = daemon.output.log
             since = min(since, log.total + len(log.lines(log.total)))
-        baseline, watch = (
-            self.reader.baseline(daemon, since),
-            Watch(self.registry, [daemon], deadline - time.monotonic()),
-        )
+        baseline = self.reader.baseline(daemon, since)
+        watch = Watch(self.registry, [daemon], deadline - time.monotonic())
         result = yield from wait_on(watch, baseline, asked, Call.WAIT)
         yield from look
-        success = f"Port {asked['port']} is open: {status(result)}" if "port" in asked else ""
-        if not kinds:
-            has_lines = daemon.output.log.total > baseline.after
-            success = "No new output." + " Only requests were logged." * has_lines
-            success = "New output; quiet need not mean finished." if result.outcome is Outcome.MET else success
         may_be_old = result.outcome in (Outcome.UNCHANGED, Outcome.TIMED_OUT) or result.found.answer
         review = Review(daemon, self.registry.edits, baseline) if may_be_old else None
-        note = f"It {doubt_remark(review)}" if review and review.doubt and review.doubt[0] is Doubt.OLD_CODE else ""
+        note = f"It {doubt_remark(review)}" if review and review.doubt is Doubt.OLD_CODE else ""
         causes = result.found.standing if result.outcome is Outcome.ERRORS else ()
         after = min([baseline.after, *(error.first - 1 for error in causes)])
-        return (yield from self.report(result, success, f"wait for daemon {name} failed", after, note))
+        return (yield from self.report(result, wait_success(result), f"wait for daemon {name} failed", after, note))
 
     def refresh(self, names: list[str], deadline: float) -> Steps[None]:
         """Restart those of these daemons that have been edited, and have asked for that."""
@@ -5265,7 +5278,7 @@ class Tools:
             old = self.find_own(name, "restart")
             if old.needs_restart(self.registry.edits):  # or a wait that was ahead in line has done it
                 new = yield from self.launch(name, old.spec, old.asked, old.output)
-                new.probes = {url: probe for url, probe in old.probes.items() if probe.has_failed}
+                new.probes = {url: UNANSWERED for url, probe in old.probes.items() if not probe.has_passed}
                 new.runtimes |= old.runtimes
                 self.reader.note([Told(old, ending=True)])  # how it ended is history now
 
@@ -5294,7 +5307,7 @@ class Tools:
                 break
         reviews = review_all(registry.edits, baselines, busy | (baselines.keys() - settled.keys()))
         reply = self.reply(*settled).say(first_line(reviews), "" if reviews else "No daemons running")
-        reply.data["has_errors"] = any(review.has_failed for review in reviews)
+        reply.data["has_errors"] = any(review.faults for review in reviews)
         reply.limit = min(reply.limit, limit)
         if registry.unseen:
             reply.say(f"Could not see all the files in {one_line(', '.join(registry.unseen))}, so edits may be missed.")
@@ -5310,7 +5323,7 @@ class Tools:
             since, self.turn_ended_at = max(told_at, self.turn_ended_at), registry.looked_at
             if self.blocks < MAX_BLOCKS and any(at > since for at in registry.edits.values()):
                 reply, reviews = yield from self.judge(time.monotonic() + DEFAULT_TIMEOUT, MAX_REASON_BYTES)
-                if any(review.is_broken_by_edits(self.connected_at) for review in reviews):
+                if any(review.faults.have_come_from(registry.edits, self.connected_at) for review in reviews):
                     self.reader.note(reply.told)
                     self.blocks, answer = self.blocks + 1, {"decision": "block", "reason": f"{BLOCK_PREFACE}\n{reply}"}
         return Reply(json.dumps(answer, ensure_ascii=False))
@@ -5774,6 +5787,18 @@ SOCKETS = "/tmp/mcp-daemonize-"  # and the user's id. Hosts strip TMPDIR and XDG
 HOLDER_OPTIONS = ("max_lines", "stop_timeout", "log_dir")
 
 
+class Follow(NamedTuple):
+    """What a person's command wants of a daemon's output, and how far it has got."""
+
+    name: str
+    tail: int
+    errors: bool
+    until_end: bool  # of this start of the name
+    log: float = 0  # when that start was
+    since: int = 0
+    begun: str = ""  # the unfinished line
+
+
 class PersonsSession(Session):
     """Also gives the person's commands the data that they need."""
 
@@ -5781,44 +5806,43 @@ class PersonsSession(Session):
         if method == "daemonize/names":
             return {"names": [name for name, daemon in self.tools.registry.daemons.items() if daemon.running]}
         if method == "daemonize/follow":
-            return (yield from self.follow(**params))
+            return (yield from self.follow(Follow(**params)))
         return (yield from super().answer(method, params))
 
-    def follow(
-        self, name: str, log: float, since: int, tail: int, errors: bool, begun: str | None, until_end: bool
-    ) -> Steps[Json]:
-        """What comes after that line of that log. Given the unfinished line as last seen, it waits for a change."""
-        registry, state = self.tools.registry, None
+    def find(self, query: Follow) -> tuple[Daemon | None, int]:
+        """The run to read next, and the line after which. A new start of the name counts from 1 again."""
+        runs = [run for run in (*self.tools.registry.replaced, *self.tools.registry.daemons.values()) if run.pid]
+        logs = {run.output.born_at: run for run in runs if run.name == query.name and run.output.born_at >= query.log}
+        if not query.log:
+            latest = logs.get(max(logs, default=0))
+            return latest, max(latest.output.log.total - query.tail, 0) if latest and not query.errors else 0
+        own = logs.pop(query.log, None)
+        if own and (query.since < own.output.log.total or query.until_end or not logs):
+            return own, query.since
+        return logs.get(min(logs, default=0)), 0
+
+    def follow(self, query: Follow) -> Steps[Json]:
+        """Waits until there is something to tell."""
         while True:
-            runs = [daemon for daemon in (*registry.replaced, *registry.daemons.values()) if daemon.name == name]
-            logs = {daemon.output.born_at: daemon for daemon in runs if daemon.output.born_at >= log}
-            if not logs:
-                return {"problem": not_found(registry, name)}
-            born_at = min(logs) if log else max(logs)
-            daemon, since = logs[born_at], since if born_at == log else 0
-            held, is_over = daemon.output.log, daemon.state is State.GONE and not daemon.is_restarting
-            if is_over and since >= held.total and born_at < max(logs) and not until_end:
-                log = sorted(logs)[1]  # a new start of the name counts from 1 again
-                since = 0
+            daemon, since = self.find(query)
+            if not daemon and query.log and not self.loop.expired(NEVER):  # a start of that name may yet come
+                yield
                 continue
-            unfinished = "".join(text for _, text in held.lines(held.total)) if not errors else ""
-            is_news = since < held.total or begun != unfinished or (state or daemon.state) is not daemon.state
-            if is_news or (is_over and until_end) or self.loop.expired(NEVER):
+            if not daemon:
+                return {"problem": not_found(self.tools.registry, query.name)}
+            log = daemon.output.log
+            end = log.total if query.errors else min(log.total, max(since, log.dropped) + MAX_LINES)
+            begun = "" if query.errors or end < log.total else "".join(text for _, text in log.lines(end))
+            place: Json = {"log": daemon.output.born_at, "since": end, "begun": begun}
+            has_ended = daemon.state is State.GONE and not daemon.is_restarting and end == log.total
+            if query._replace(**place) != query or (has_ended and query.until_end) or self.loop.expired(NEVER):
                 break
-            state = daemon.state
             yield
-        since = since if log or errors else max(held.total - tail, 0)
-        end = held.total if errors else min(held.total, max(since, held.dropped) + MAX_LINES)
-        lines = (
-            followed_errors(daemon, since, tail if not log else MAX_LINES)
-            if errors
-            else followed_lines(daemon, since, end)
-        )
-        has_ended = is_over and end == held.total
+        most = MAX_LINES if query.log else max(query.tail, 1)
+        lines = followed_errors(daemon, since, most) if query.errors else followed_lines(daemon, since, end)
+        news = {"lines": lines, "place": place, "is_behind": end < log.total}
         return {
-            "lines": lines,
-            "place": {"log": born_at, "since": end, "begun": unfinished if end == held.total else ""},
-            "is_behind": end < held.total,
+            **news,
             "ending": state_of(daemon) if has_ended else "",
             "code": 0 if daemon.stop_asked else daemon.code,
         }
@@ -6128,10 +6152,11 @@ TOML_RIVAL = r"""(?m)^\s*(?:(?:\[.*\.\s*|mcp_servers\.)?["']?daemonize["']?\s*[]
 
 
 def as_flags(options: Json) -> list[str]:
-    values = (
-        (name, item) for name, value in options.items() for item in (value if isinstance(value, list) else [value])
-    )
-    return [word for name, item in values for word in (as_flag(name), *([] if item is None else [str(item)]))]
+    flags = []
+    for name, value in options.items():
+        for item in value if isinstance(value, list) else [value]:
+            flags += [as_flag(name)] if item is None else [as_flag(name), str(item)]
+    return flags
 
 
 def as_toml(entry: Json) -> str:
@@ -6179,10 +6204,8 @@ def launcher() -> tuple[list[str], str]:
         return ["mcp-daemonize" if is_on_path else script], ""
     if os.path.realpath(THIS_FILE).startswith(here):
         inside = os.path.realpath(THIS_FILE)[len(here) :].replace(os.sep, "/")
-        return [
-            "python" if WINDOWS else "python3",
-            inside,
-        ], f"{inside} is a relative path: start the host in this folder."
+        advice = f"{inside} is a relative path: start the host in this folder."
+        return ["python" if WINDOWS else "python3", inside], advice
     return [sys.executable, THIS_FILE], ""
 
 
@@ -6220,13 +6243,17 @@ def with_toml(ours: Json, text: str) -> str:
     return new
 
 
+def merged_text(path: str, ours: Json, text: str) -> str:
+    return with_toml(ours, text) if path.endswith(".toml") else with_json(ours, text)
+
+
 def revised(path: str, ours: Json) -> tuple[bytes, bytes]:
     """A file as it is, and with ours in it. Its byte order mark and line ends stay."""
     old = b""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         old = file.read()
     text = old.decode("utf-8-sig").replace("\r\n", "\n")
-    new = with_toml(ours, text) if path.endswith(".toml") else with_json(ours, text)
+    new = merged_text(path, ours, text)
     if new == text:
         return old, old
     if os.path.exists(path) and not (os.access(path, os.W_OK) and os.stat(path).st_mode & stat.S_IWUSR):
@@ -6250,39 +6277,39 @@ def put_file(path: str, data: bytes) -> None:
         remove(draft)
 
 
+def project_files(host: str, entry: Json) -> dict[str, Json]:
+    """What each is to hold. Only the tools that start, stop and type nothing new are approved."""
+    hooks = {"hooks": {"Stop": [{"hooks": [HOOK]}]}}
+    if host == "codex":
+        return {".codex/config.toml": entry, ".codex/hooks.json": hooks}
+    allowed = {"permissions": {"allow": [f"mcp__daemonize__{name}" for name, tool in TOOLS.items() if tool.read_only]}}
+    return {".mcp.json": {"mcpServers": {"daemonize": entry}}, ".claude/settings.json": {**hooks, **allowed}}
+
+
+def write_all(files: dict[str, Json]) -> list[str]:
+    """Or none. Returns those that have changed."""
+    changes = {}
+    try:
+        for path, ours in files.items():
+            old, new = revised(path, ours)
+            changes.update({path: (old if os.path.exists(path) else None, new)} if new != old else {})
+        with ExitStack() as undo:
+            for path, (was, new) in changes.items():
+                put_file(path, new)
+                undo.callback(partial(remove, os.path.realpath(path)) if was is None else partial(put_file, path, was))
+            undo.pop_all()
+    except (OSError, ValueError, RecursionError) as error:
+        for name, ours in files.items():
+            print(f"Merge this into {name}:", merged_text(name, ours, ""), sep="\n")
+        raise Failure(f"no file was changed, since {path} cannot be: {one_line(error)}") from None
+    return list(changes)
+
+
 def set_up(host: str, options: Json) -> int:
     if host not in DIALOGS:
         raise Failure(f"--setup knows {' and '.join(DIALOGS)}. For {host}, merge what --config {host} prints.")
     (command, *arguments), advice = launcher()
-    entry, hooks = (
-        {"command": command, "args": [*arguments, *as_flags(options)]},
-        {"hooks": {"Stop": [{"hooks": [HOOK]}]}},
-    )
-    allowed = {"permissions": {"allow": [f"mcp__daemonize__{name}" for name, tool in TOOLS.items() if tool.read_only]}}
-    files: dict[str, Json] = {
-        ".mcp.json": {"mcpServers": {"daemonize": entry}},
-        ".claude/settings.json": {**hooks, **allowed},
-    }
-    files = {".codex/config.toml": entry, ".codex/hooks.json": hooks} if host == "codex" else files
-    try:
-        versions = {}
-        for path, ours in files.items():
-            versions[path] = revised(path, ours)
-        changed = {path: (old, new) for path, (old, new) in versions.items() if new != old}
-        with ExitStack() as undo:
-            for path, (old, new) in changed.items():
-                restore = (
-                    partial(put_file, path, old) if os.path.exists(path) else partial(remove, os.path.realpath(path))
-                )
-                put_file(path, new)
-                undo.callback(restore)
-            undo.pop_all()
-    except (OSError, ValueError, RecursionError) as error:
-        for name, ours in files.items():
-            print(
-                f"Merge this into {name}:\n{with_toml(ours, '') if name.endswith('.toml') else json.dumps(ours, indent=2)}"
-            )
-        raise Failure(f"no file was changed, since {path} cannot be: {one_line(error)}") from None
+    changed = write_all(project_files(host, {"command": command, "args": [*arguments, *as_flags(options)]}))
     print(f"Changed {' and '.join(changed)}." if changed else "Already set up: no file was changed.")
     print(*filter(None, [advice, DIALOGS[host], FORWARDING.get(host)]), sep="\n")
     return 0
@@ -6347,17 +6374,16 @@ def find_holder(options: Json) -> tuple[Client, Json] | None:
 
 def print_log(client: Client, options: Json, log: float = 0) -> Json:
     """Print a daemon's output as it wrote it, or its errors. Returns the holder's last word on it."""
-    query = {"name": options["name"], "tail": options.get("tail", EXCERPT_LINES), "errors": "errors" in options}
-    place: Json = {"log": log, "since": 0, "begun": None}
+    query = Follow(options["name"], options.get("tail", EXCERPT_LINES), "errors" in options, bool(log), log)
     while True:
-        news: Json = client.ask("daemonize/follow", **query, **place, until_end=bool(log))
+        news: Json = client.ask("daemonize/follow", **query._asdict())
         if "problem" in news:
             raise Failure(news["problem"])
-        text, begun = "\n".join([*news["lines"], news["place"]["begun"]]), place["begun"] or ""
+        begun, query = query.begun, query._replace(**news["place"])
+        text = "\n".join([*news["lines"], query.begun])
         print(text[len(begun) :] if text.startswith(begun) else f"\n{text}", end="", flush=True)
-        place = news["place"]
-        if (news["ending"] and log) or not (log or news["is_behind"] or "follow" in options):
-            print(end="\n" if place["begun"] else "")
+        if news["ending"] if query.until_end else not (news["is_behind"] or "follow" in options):
+            print(end="\n" if query.begun else "")
             return news
 
 
@@ -6369,9 +6395,8 @@ def show_logs(client: Client, options: Json) -> int:
 
 def pass_on_typing(client: Client, name: str) -> None:
     def send(**arguments: object) -> None:
-        client.send(
-            2, "tools/call", {"name": "daemonize_input", "arguments": {"name": name, "enter": False, **arguments}}
-        )
+        arguments.update(name=name, enter=False)
+        client.send(2, "tools/call", {"name": "daemonize_input", "arguments": arguments})
 
     with suppress(OSError):
         for text in codecs.iterdecode(iter(partial(os.read, 0, 4096), b""), "utf-8", "replace"):
@@ -6427,9 +6452,8 @@ def act(options: Json) -> int:
         raise Failure(other_release(client.folder, greeting))
     if action in ("logs", "run"):
         return (show_logs if action == "logs" else run_in_front)(client, options)
-    print(
-        client.call(action, **{key: options[key] for key in ("name", "wait_for", "url", "timeout") if key in options})
-    )
+    arguments = {key: options[key] for key in ("name", "wait_for", "url", "timeout") if key in options}
+    print(client.call(action, **arguments))
     return 1 if client.failed or client.data.get("has_errors") else 0
 
 

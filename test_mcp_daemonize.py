@@ -2129,6 +2129,7 @@ class VerdictTest(StoryTest):
         self.assertOk(self.wait("", "worker", timeout=2), "No new output", "runs code from before jobs.py")
         for name in ("d", "worker"):
             self.world.call("restart", name)
+        self.edit("", "", SETTLED, "worker: restarted")
         self.edit("a.test.js", rebuilt, SETTLED)
 
     def test_a_watcher_that_misses_an_edit_is_not_checked(self):
@@ -2345,6 +2346,13 @@ class VerdictTest(StoryTest):
         self.world.save("z.ts", ahead=9999)
         self.edit("", "", NO_REACTION, "Changed: z.ts")
         self.edit("", "", NO_REACTION, absent="Changed")
+
+    def test_a_branch_switch_pushes_out_no_other_edit(self):
+        self.tsc()
+        self.world.start("d", "python worker.py", timeout=1)
+        self.world.save("jobs.py")
+        switch = " ".join(f"m{number}.ts" for number in range(1100))
+        self.edit(switch, "0.1 types.say Found 0 errors", "Not checked: d.", "before jobs.py", "and more")
 
     def test_the_rest_of_the_repository_is_looked_at_and_a_look_that_is_cut_short_says_so(self):
         self.world.save(".git/HEAD web/a.ts shared/b.ts")
