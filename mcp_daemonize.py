@@ -885,6 +885,7 @@ class Talk:
         self.said: dict[str, Entry] = {}
         self.latest, self.rounds = {"": self.first}, {"": self.first}
         self.reloads: dict[str, Burst] = {}
+        self.announced: dict[str, int] = {}  # the line of each one's latest reload, finished or not
         self.saves = [-NEVER]  # the times of the edits that we know of, in order
         self.sites: dict[str, Site] = {}  # by program
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port; or "debugger"
@@ -935,7 +936,8 @@ class Talk:
         self.said[program], self.latest[program] = entry, burst
         if tags & {"reload", "step"}:
             burst.done = 0
-            self.reloads.update({program: burst} if burst.is_reload else {})
+            if burst.is_reload:
+                self.reloads[program], self.announced[program] = burst, burst.number
         elif "result" in tags or entry.shape.grade == "sure":
             burst.done = entry.number if "result" in tags else burst.done
             burst.has_result = burst.has_result or "result" in tags
@@ -1398,8 +1400,11 @@ class Output:
 
     def stands(self, error: Error) -> bool:
         """Only a watcher's errors stand. Any other is an event, such as a request's or a rejected statement's."""
-        is_rebuilt = self.talk.is_watcher and not of_program(self.talk.sites, error.origin.program)
-        return is_rebuilt and self.is_of_round(error)
+        talk, burst, program = self.talk, error.burst, error.origin.program
+        if of_program(talk.sites, program):  # only a restart that failed: it answers on, with its old configuration
+            is_latest = burst.number >= max(of_program(talk.announced, program), default=NEVER)
+            return is_latest and burst.has_failed and (burst.is_reload or burst.is_in_reload)
+        return talk.is_watcher and self.is_of_round(error)
 
     def is_innate(self, identity: int) -> bool:
         """Whether it was there before any edit."""

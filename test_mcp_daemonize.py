@@ -2279,6 +2279,13 @@ class VerdictTest(StoryTest):
         self.edit("b.ts server.ts", lazy, "Errors in d.", "GET /b.ts 500")
         self.assertNotIn("80/@fs/server.ts", self.world.requests)
 
+    def test_a_sites_failed_restart_stands_until_its_next_one(self):
+        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
+        restart = "0.1 say vite.config.ts changed, restarting server... ; 0.6 say "
+        self.edit("vite.config.ts", restart + "SyntaxError: no\nserver restart failed", "Errors in d.", "SyntaxError")
+        self.edit("a.css", "0.1 say [vite] hmr update /a.css", "Errors in d.", "SyntaxError")
+        self.edit("vite.config.ts", restart + "server restarted.", SETTLED, absent="SyntaxError")
+
     def test_vite_is_given_time_to_compile_what_a_page_imports(self):
         self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
         self.edit("a.ts", "2.55 work 2 ; 4.5 say [vite] Pre-transform error: no", "Errors in d.", "logged an error")
