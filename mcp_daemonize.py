@@ -890,6 +890,11 @@ class Talk:
         self.sites: dict[str, Site] = {}  # by program
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port; or "debugger"
         self.is_watcher = self.serves_a_build = self.runs_a_build = self.logs_requests = self.is_full_screen = False
+        self.restarts_on_edit = False  # by us, so each run is one round
+
+    @property
+    def is_rebuilt(self) -> bool:
+        return self.is_watcher or self.restarts_on_edit
 
     @staticmethod
     def key(text: str) -> str:
@@ -1404,7 +1409,7 @@ class Output:
         if of_program(talk.sites, program):  # only a restart that failed: it answers on, with its old configuration
             is_latest = burst.number >= max(of_program(talk.announced, program), default=NEVER)
             return is_latest and burst.has_failed and (burst.is_reload or burst.is_in_reload)
-        return talk.is_watcher and self.is_of_round(error)
+        return talk.is_rebuilt and self.is_of_round(error)
 
     def is_innate(self, identity: int) -> bool:
         """Whether it was there before any edit."""
@@ -1426,7 +1431,7 @@ class Output:
     def begin_run(self, command: str, restarts_on_edit: bool) -> None:
         previous, self.talk = self.talk, Talk(self.log.total + 1)
         self.talk.first.previous, self.talk.saves = previous.round_of().number, previous.saves
-        self.talk.is_watcher = restarts_on_edit
+        self.talk.restarts_on_edit = restarts_on_edit
         self.talk.read_banner(command[:MAX_SHAPE_CHARS])
         if self.log.total:
             self.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
@@ -4093,7 +4098,7 @@ class Review:
             return
         for path in filter(daemon.is_concerned, reversed(edits)):
             is_unread = os.path.basename(path).startswith(".env") and edits[path] > talk.round_of().at + SAVE_SLACK
-            if (is_unread and daemon.ports) or not (talk.is_watcher or talk.sites):
+            if (is_unread and daemon.ports) or not (talk.is_rebuilt or talk.sites):
                 yield Doubt.OLD_CODE, path
         used = next(filter(daemon.may_use, reversed(edits)), None)
         if used and talk.sites and daemon.ports and not self.has_served(edits[used]):
@@ -4123,7 +4128,7 @@ class Review:
         daemon, talk = self.daemon, self.talk
         rounds = (x for x in talk.rounds.values() if x is not talk.first and not of_program(talk.sites, x.program))
         is_loaded = daemon.started_at > since or (bool(talk.sites) and self.has_served(since))
-        is_user = (daemon.runtimes or talk.is_watcher) and any(map(daemon.may_use, paths))
+        is_user = (daemon.runtimes or talk.is_rebuilt) and any(map(daemon.may_use, paths))
         return any(start.at + SAVE_SLACK > since for start in rounds) or bool(is_loaded and is_user)
 
     @property
@@ -4816,7 +4821,7 @@ def notices(registry: Registry, reader: Reader, room: int) -> Reply:
 def status(result: Result) -> str:
     """This always ends its line, so that no full stop sticks to a URL."""
     pid, urls = whereabouts(result.daemon, result.survey)
-    needs_no_port = result.found.match and result.daemon.output.talk.is_watcher and not result.outcome.is_failure
+    needs_no_port = result.found.match and result.daemon.output.talk.is_rebuilt and not result.outcome.is_failure
     silence = "ports unknown" if result.survey.is_blind else "not listening yet"
     return f"{pid}, listening on {urls}" if urls else pid if needs_no_port else f"{pid}, {silence}"
 
@@ -5186,7 +5191,7 @@ class Tools:
                     " or env. Call daemonize_stop first, or choose another name."
                 )
             if spec.restart_on_edit:  # approving this start approves them
-                old.spec, old.output.talk.is_watcher = old.spec._replace(restart_on_edit=True), True
+                old.spec, old.output.talk.restarts_on_edit = old.spec._replace(restart_on_edit=True), True
             return old, False
 
         spec = Spec(command, workdir, asked.pop("env", {}), asked.pop("pty", False), self.env)

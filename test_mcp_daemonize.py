@@ -2157,6 +2157,10 @@ class VerdictTest(StoryTest):
         self.world.call("stop", "d")
         self.edit("a.go", "", NO_REACTION, "No daemons running")
 
+    def test_what_we_restart_begins_no_round_by_talking_after_a_save(self):
+        self.world.start("d", "python worker.py", "0 say TypeError: no cart", restart_on_edit=True)
+        self.edit("a.ts", "0.1 say shipped 6", "Errors in d.", "no cart")
+
     def test_one_that_runs_a_build_is_restarted_once_that_is_written(self):
         self.tsc()
         self.server("d", "node dist/app.js", url="/", restart_on_edit=True)
