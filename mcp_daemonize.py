@@ -2488,6 +2488,7 @@ RUNTIMES = {  # programs, and the files that they run
 LANGUAGES = {ending: runtime for runtime, endings in RUNTIMES.items() for ending in endings.split()}
 OTHER_SOURCES = ".html .erb .heex .j2 .jinja .twig .hbs .ejs .tmpl .md .mdx .css .scss .sass .less .sql .graphql .sh"
 SOURCES = (*LANGUAGES, *OTHER_SOURCES.split(), ".json", ".toml", ".yaml", ".yml", ".ini", ".properties", ".mod")
+DATA_FILE = r"(?!pyproject|.*compose|.*lock).*\.(?:sql|graphql|toml|ya?ml|ini|properties)"  # apps write JSON themselves
 ENV_FILE = r"\.env(?:\.(?!example|sample|template|.*\.sw)[\w.]+)?"
 TEST_FILE = r"/(?:tests?|__tests__|spec|e2e)/|/(?:test_|conftest)[^/]*$|[._](?:test|spec|d)\.\w+$"  # or only types
 NEVER_SOURCE = r"\..*|node_modules|__pycache__|site-packages|venv|_build|_site"
@@ -2581,6 +2582,10 @@ def listing_of(folder: str, below_root: str) -> Listing:
     return listing
 
 
+def runtimes_of(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(LANGUAGES[ending] for ending in {name[name.rfind(".") :] for name in names} & LANGUAGES.keys())
+
+
 def repository_of(folder: str) -> str:
     while not os.path.exists(os.path.join(folder, ".git")):
         folder, child = os.path.dirname(folder), folder
@@ -2589,11 +2594,17 @@ def repository_of(folder: str) -> str:
     return folder
 
 
+class Folder(NamedTuple):
+    listing: Listing
+    listed_at: float = 0  # by the calendar
+    runtimes: frozenset[str] = frozenset()  # of the code in it
+
+
 class Files:
     """The source files as they were at the last look. Looks block, so they take turns on a thread."""
 
     def __init__(self) -> None:
-        self.folders: dict[str, tuple[Listing, float]] = {}  # with when each was listed, by the calendar
+        self.folders: dict[str, Folder] = {}
 
     def look(self, workdirs: dict[str, float]) -> tuple[dict[str, float], list[str]]:
         """Given since when each workdir is in use: the edits with their times, and the workdirs not seen whole."""
@@ -2617,8 +2628,15 @@ class Files:
         return edits, unseen
 
     def paths(self, in_folders: str) -> list[str]:
-        folders = [item for item in list(self.folders.items()) if re.search(in_folders, item[0])]
-        return [os.path.join(folder, name) for folder, (listing, _) in folders for name in listing if listing[name]]
+        folders = [(folder, x.listing) for folder, x in list(self.folders.items()) if re.search(in_folders, folder)]
+        return [os.path.join(folder, name) for folder, listing in folders for name in listing if listing[name]]
+
+    def runtimes_for(self, path: str, top: str) -> frozenset[str]:
+        """What runs a file. One that is not code belongs with the nearest code, in the folders below `top`."""
+        runtimes = runtimes_of([path])
+        while not runtimes and len(path := os.path.dirname(path)) > len(top):
+            runtimes = self.folders.get(path, Folder({})).runtimes
+        return runtimes
 
     def walk(self, root: str, since: float, seconds: float) -> bool:
         waiting = deque([(root, since, False)])
@@ -2635,8 +2653,8 @@ class Files:
                 continue
             # In a folder that no look has reached before, a file's own time must tell.
             guess = {} if is_new else {name: x for name, x in new.items() if not (x and since < x[0] <= now)}
-            old, since = self.folders.get(folder, (guess, since))
-            self.folders[folder], self.room = (new, now), self.room - len(new)
+            old, since, _ = self.folders.get(folder, Folder(guess, since))
+            self.folders[folder], self.room = Folder(new, now, runtimes_of(new)), self.room - len(new)
             for name in {name for name, _ in old.items() ^ new.items()}:
                 self.note(os.path.join(folder, name), new.get(name, old.get(name)), since)
             waiting += [(os.path.join(folder, name), since, name not in old) for name in new if not new[name]]
@@ -2644,7 +2662,7 @@ class Files:
 
     def note(self, path: str, stamp: object, since: float) -> None:
         if not stamp:  # a folder: one that has gone takes its files along
-            for name, inner in self.folders.pop(path, ({}, 0))[0].items():
+            for name, inner in self.folders.pop(path, Folder({})).listing.items():
                 self.note(os.path.join(path, name), inner, since)
             return
         # A rename keeps a file's time, and any program may set it. Its folder's time tells when it went.
@@ -2872,7 +2890,7 @@ class Daemon:
 
     def __init__(self, name: str, spec: Spec, asked: Json, output: Output, registry: Registry) -> None:
         self.name, self.spec, self.output, self.file = name, spec, output, LogFile(registry.log_dir, name)
-        self.asked = asked  # the conditions of its start, which a restart repeats
+        self.registry, self.asked = registry, asked  # the conditions of its start, which a restart repeats
         self.tree = Tree(spec, registry.stop_timeout)
         self.state = State.PREPARING
         self.changed_at = time.monotonic()  # when it started, and later when it ended
@@ -2922,14 +2940,20 @@ class Daemon:
 
     def may_use(self, path: str) -> bool:
         """Whether a file is under its workdir, and neither in another language nor a test that it does not run."""
-        runtime, below = LANGUAGES.get(os.path.splitext(path)[1]), self.below(path)
+        runtimes, below = self.registry.files.runtimes_for(path, self.folder), self.below(path)
         runs_tests = self.is_job or (self.output.talk.is_watcher and not self.spec.restart_on_edit)
-        is_foreign = runtime and self.runtimes and runtime not in self.runtimes
+        is_foreign = runtimes and self.runtimes and not runtimes & self.runtimes
         return bool(below) and not is_foreign and (runs_tests or not re.search(TEST_FILE, below))
 
     def is_concerned(self, path: str) -> bool:
         is_code = os.path.splitext(path)[1] in LANGUAGES or re.fullmatch(ENV_FILE, os.path.basename(path))
         return bool(self.runtimes and is_code) and self.may_use(path)
+
+    def reads_at_start(self, path: str) -> bool:
+        """Whether a file that it may use is one that servers read once, and that their reloaders do not watch."""
+        name, owners = os.path.basename(path), self.registry.files.runtimes_for(path, os.path.dirname(self.folder))
+        is_data = re.fullmatch(DATA_FILE, name) and owners & self.runtimes and not self.output.talk.sites
+        return bool(self.ports and self.runtimes and (is_data or re.fullmatch(ENV_FILE, name)))
 
     def passed_at(self) -> float:
         return max((probe.at for probe in self.probes.values() if probe.has_passed), default=-NEVER)
@@ -4096,12 +4120,12 @@ class Review:
             yield Doubt.NOT_RESTARTED, ""
         if not daemon.running or daemon.is_job:
             return
-        for path in filter(daemon.is_concerned, reversed(edits)):
-            is_unread = os.path.basename(path).startswith(".env") and edits[path] > talk.round_of().at + SAVE_SLACK
-            if (is_unread and daemon.ports) or not (talk.is_rebuilt or talk.sites):
+        used = list(filter(daemon.may_use, reversed(edits)))
+        for path in used:
+            is_unread = edits[path] > talk.round_of().at + SAVE_SLACK and daemon.reads_at_start(path)
+            if is_unread or (daemon.is_concerned(path) and not (talk.is_rebuilt or talk.sites)):
                 yield Doubt.OLD_CODE, path
-        used = next(filter(daemon.may_use, reversed(edits)), None)
-        if used and talk.sites and daemon.ports and not self.has_served(edits[used]):
+        if used and talk.sites and daemon.ports and not self.has_served(edits[used[0]]):
             yield Doubt.NO_PAGE, ""
         for route, path in list(next_routes(daemon, edits).items())[-MAX_REPEATS:]:
             if not self.has_served(edits[path], route):

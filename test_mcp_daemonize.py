@@ -2227,6 +2227,18 @@ class VerdictTest(StoryTest):
         self.edit(".env", "", "Errors in api.", "from before .env. Restart it")
         self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
 
+    def test_a_file_that_is_not_code_belongs_with_the_nearest_code(self):
+        self.world.save("api/main.py web/main.ts")
+        self.world.play(seconds=1)
+        self.tsc()
+        self.server("api", "python -m uvicorn api.main:app --reload", url="/")
+        self.world.start("worker", "python worker.py", restart_on_edit=True)
+        theirs = "web/.env.local web/css/a.css web/a.yml web/a.ts"
+        self.edit(theirs, "0.1 types.say Found 0 errors", SETTLED, absent="restarted")
+        self.edit("compose.yaml db/1.sql api/cart.json", "", SETTLED, "worker: restarted")
+        self.edit("api/queries/cart.sql", "", "Not checked: api.", "from before api/queries/cart.sql")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+
     def test_a_site_is_asked_for_its_page(self):
         self.next()
         broken = "web.serve / 500 Error: Expression expected"
