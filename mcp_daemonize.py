@@ -2912,6 +2912,7 @@ class Daemon:
         self.busy_ports: set[int] = set()  # taken before this run began, and ever since
         self.accepted: list[Listener] = []  # another's (Docker's), on the port that its start named
         self.folder, self.started_at = os.path.realpath(spec.workdir), time.monotonic()
+        self.project = os.path.join(repository_of(self.folder) or self.folder, "")
         self.probes: dict[Url, Probe] = {}  # the latest last
         self.usage, self.seen_at = Usage(), self.started_at  # as of the latest survey
         self.ports: set[int] = set()  # that it has ever held
@@ -2938,12 +2939,25 @@ class Daemon:
         inside = os.path.join(self.folder, "")
         return "/" + path[len(inside) :].replace(os.sep, "/") if path.startswith(inside) else ""
 
+    @property
+    def reloads(self) -> bool:
+        return bool(self.output.talk.is_watcher or self.output.talk.sites) and not self.spec.restart_on_edit
+
+    def may_import(self, path: str) -> bool:
+        """Whether code outside its workdir may be a library of its own: it is in no app beside it."""
+        apps = (x for x in self.registry.daemons.values() if x.ports or not (x.reloads or x.is_job))
+        is_anothers = any(app.below(path) and not app.below(self.folder + os.sep) for app in apps)
+        return bool(runtimes_of([path]) & self.runtimes) and path.startswith(self.project) and not is_anothers
+
     def may_use(self, path: str) -> bool:
-        """Whether a file is under its workdir, and neither in another language nor a test that it does not run."""
-        runtimes, below = self.registry.files.runtimes_for(path, self.folder), self.below(path)
-        runs_tests = self.is_job or (self.output.talk.is_watcher and not self.spec.restart_on_edit)
+        """Whether a file is within its reach, and neither in another language nor a test that it does not run."""
+        if not (below := self.below(path)):  # what a watcher uses from outside, it shows by reacting
+            inside = path[len(self.project) - 1 :].replace(os.sep, "/")
+            return not self.reloads and self.may_import(path) and not re.search(TEST_FILE, inside)
+        runtimes = self.registry.files.runtimes_for(path, self.folder)
         is_foreign = runtimes and self.runtimes and not runtimes & self.runtimes
-        return bool(below) and not is_foreign and (runs_tests or not re.search(TEST_FILE, below))
+        runs_tests = self.is_job or (self.reloads and self.output.talk.is_watcher)
+        return not is_foreign and (runs_tests or not re.search(TEST_FILE, below))
 
     def is_concerned(self, path: str) -> bool:
         is_code = os.path.splitext(path)[1] in LANGUAGES or re.fullmatch(ENV_FILE, os.path.basename(path))
@@ -3902,7 +3916,7 @@ def named_files(error: Error, daemon: Daemon) -> list[str]:
     """Those of the project, as absolute paths."""
     names = dict.fromkeys(re.findall(FILE_NAME, error.text.replace("file://", "")))
     paths = (os.path.normpath(os.path.join(daemon.folder, name)) for name in islice(names, MAX_PATHS))
-    return [path for path in paths if daemon.below(path) and not re.search(LIBRARY, path) and os.path.isfile(path)]
+    return [x for x in paths if x.startswith(daemon.project) and not re.search(LIBRARY, x) and os.path.isfile(x)]
 
 
 class Route(NamedTuple):
@@ -3945,7 +3959,7 @@ def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
     text = "\n".join(entry.text for entry in daemon.output.entries.values() if entry.number > daemon.after)
     modules, files = tuple(re.findall(VITE_MODULE, text)), {}
     for path, at in daemon.since_start(edits).items():
-        if re.match(VITE_COMPONENT, daemon.below(path)) or daemon.below(path).endswith(modules):
+        if re.match(VITE_COMPONENT, daemon.below(path)) or path.replace(os.sep, "/").endswith(modules):
             files[path] = at
     for error in daemon.output.errors.sure_after(daemon.after)[-MAX_REPEATS:]:
         files.update(dict.fromkeys(named_files(error, daemon) if re.match(VITE_ERROR, error.text) else (), error.at))

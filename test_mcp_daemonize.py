@@ -2385,6 +2385,20 @@ class VerdictTest(StoryTest):
         self.world.module.MAX_FILES = 2
         self.edit("web/a/b.ts web/c.ts web/d.ts", "", NO_REACTION, "Could not see all the files")
 
+    def test_a_library_beside_the_workdirs(self):
+        self.world.save(".git/HEAD admin/a.ts rates/a.js mail/a.js shared/fee.js")
+        self.world.play(seconds=1)
+        folder = partial(os.path.join, self.world.folder)
+        self.server("admin", "npx vite", "VITE v8 ready\n➜  Local:", workdir=folder("admin"))
+        self.server("rates", "node a.js", port=81, workdir=folder("rates"), restart_on_edit=True)
+        self.edit("admin/a.ts shared/fee.test.js shared/a.py", "", SETTLED, absent="restarted")
+        error = f"[vite] Pre-transform error: Unexpected token\n  File: {folder('shared/fee.js')}"
+        broken = f"0.1 admin.say {error} ; 0 admin.serve /@fs/shared/fee.js 500 {error}"
+        self.edit("shared/fee.js", broken, "Errors in admin.", "rates: restarted")
+        self.edit("rates/a.js", "", "Errors in admin.", "Unexpected token")
+        self.world.start("mail", "node a.js", workdir=folder("mail"), timeout=1)
+        self.edit("shared/fee.js", "0 admin.serve /@fs/shared/fee.js 200", "Not checked: mail.", "before fee.js")
+
     def test_a_watcher_that_ends_its_first_round_with_errors_has_started(self):
         boot = f"1 say {TS_ERROR}\n\nFound 1 error. Watching for file changes."
         for name, pattern in (("a", "Watching"), ("b", "TS1")):
