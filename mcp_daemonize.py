@@ -4169,6 +4169,12 @@ class Review:
         is_user = (daemon.runtimes or talk.is_rebuilt) and any(map(daemon.may_use, paths))
         return any(start.at + SAVE_SLACK > since for start in rounds) or bool(is_loaded and is_user)
 
+    def mended_file(self) -> str:
+        """One that its last lines name, and that has been edited since it ended."""
+        last_words = "\n".join(entry.text for entry in islice(reversed(self.output.entries.values()), EXCERPT_LINES))
+        later = (path for path, at in self.edits.items() if at > self.daemon.changed_at)
+        return next((path for path in later if os.path.basename(path) in last_words), "")
+
     @property
     def is_stuck(self) -> bool:
         word = self.talk.announcement()  # a result always follows a step
@@ -4190,8 +4196,9 @@ def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy:
     """Several watchers may share a folder, but one of them must take up each edit that no rebuild has made."""
     reviews = [Review(daemon, edits, baseline, daemon in busy) for daemon, baseline in baselines.items()]
     rounds, missed = [start for review in reviews for start in review.talk.rounds.values()], {}
+    servers = [x for x in reviews if (x.daemon.running or x.daemon.failed) and not x.daemon.is_job]
     for path, at in list(edits.items())[-MAX_PATHS:]:
-        users = [x for x in reviews if x.daemon.running and not x.daemon.is_job and x.daemon.is_concerned(path)]
+        users = [x for x in servers if x.daemon.is_concerned(path)]
         is_output = any(start.at < at < start.result_at + PAUSE for start in rounds)
         if not is_output and all(x.health >= Health.CHECKED and not x.is_fresh(at, [path]) for x in users):
             missed.update({review: path for review in users if path in review.untold})
@@ -5022,11 +5029,13 @@ def first_line(reviews: list[Review]) -> str:
 
 
 def down_remark(review: Review, is_told: bool) -> str:
-    """Once its last lines have been shown, one of them is quoted."""
+    """Once its last lines have been shown, one of them is quoted, unless that may have been fixed."""
     daemon, errors = review.daemon, [*review.faults.new, *review.faults.old]
     last = errors[-1].headline if errors else next(reversed(review.output.entries.values()), Entry(0))
     remark = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
-    if is_told and daemon.failed and last.number > daemon.after:
+    if is_told and (path := review.mended_file()):
+        remark += f" since before the edit of {file_name(path, [daemon])}"
+    elif is_told and daemon.failed and last.number > daemon.after:
         remark += f' since line {last.number}, "{one_line(last.text.strip())}"'
     return remark if daemon.spec.restart_on_edit or daemon.is_job else f"{remark}. Restart it, or stop it."
 

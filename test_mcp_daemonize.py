@@ -2097,6 +2097,7 @@ class VerdictTest(StoryTest):
         death = "0.1 tests.say Error: cannot load vite.config.ts ; 0.2 tests.exit 1"
         self.edit("vite.config.ts", death, "Errors in tests.", "down (exit code 1)", "1: Error: cannot load")
         self.edit("a.ts", "0.1 types.say Found 0 errors.", "Errors in tests.", 'since line 1, "Error: cannot load')
+        self.edit("vite.config.ts", "", "Errors in tests.", "before the edit of vite.config.ts", absent="load|reacted")
         self.world.call("stop", "tests")
         self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED, absent="tests")
 
