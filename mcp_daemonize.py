@@ -4989,7 +4989,7 @@ DOUBTS = {
     Doubt.NO_PAGE: "loads on request, and has served no page since the edit. Wait with its name and a url.",
     Doubt.NO_ROUTE: "has not served {} since its edit. Request it yourself, or wait with name and url.",
     Doubt.NO_RESULT: "reloaded, but printed no result. Wait with its name and a url, or read its log.",
-    Doubt.UNREPEATED: "{} failed before the edit, and has not been repeated. Repeat it, or wait with name and url.",
+    Doubt.UNREPEATED: "{} failed before the edit, and has not been repeated. Repeat it, or for a GET wait with url.",
     Doubt.NO_ROUND: "has not reacted to {}.",
 }
 
@@ -5063,8 +5063,11 @@ def grounds(review: Review) -> Iterator[str]:
         is_restarted = review.talk.round_of() is review.talk.first
         yield "rebuilt" if not is_restarted else "restarted" if daemon.running else "ran again, with exit code 0"
     yield requests
-    if health is Health.CHECKED and daemon.ports and any(map(daemon.is_concerned, review.untold)):
-        yield "no other route was tried" if requests else "no route was tried"
+    if health is Health.CHECKED and any(map(daemon.is_concerned, review.untold)):
+        if daemon.ports:
+            yield "no other route was tried" if requests else "no route was tried"
+        elif daemon.running and not daemon.reloads:
+            yield "only its start was seen, so wait again once it has had work to do"
     if health is Health.UNCHECKED or review.doubt is Doubt.OLD_CODE:
         yield doubt_remark(review)
     if daemon.usage.is_suspended and daemon.running:
@@ -5078,7 +5081,7 @@ def error_rows(faults: Faults, room: int) -> list[Row]:
     rows: list[Row] = []
     for count, error in enumerate(whole):
         if rows and size([*rows, *error.rows]) > room:
-            return [*rows, Row(error.first, error.last, f"this and {len(whole) - count - 1} more errors {LEFT_OUT}", 0)]
+            return [*rows, Row(error.first, error.last, f"{plural(len(whole) - count, 'more error')} {LEFT_OUT}", 0)]
         rows += fit(
             [row._replace(text=shorten(row.text, room // 3)) for row in error.rows if row.text], room, error.rank
         )
@@ -5125,6 +5128,8 @@ def closing_remarks(reviews: list[Review], jobs: list[Review]) -> Iterator[str]:
     if changed := max((list(review.untold) for review in reviews), key=len, default=None):
         names = ", ".join(file_name(path, [review.daemon for review in reviews]) for path in changed[-FEW_NAMES:])
         yield f"Changed: {shorten(names, 400)}{' and more' if len(changed) > FEW_NAMES else ''}"
+    elif any(review.daemon.ports for review in reviews) and not any(review.probes for review in reviews):
+        yield "No file has changed, so no url was repeated: to test one, wait with name and url."
 
 
 def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, looked_at: float) -> Reply:

@@ -2158,6 +2158,12 @@ class VerdictTest(StoryTest):
         self.world.call("stop", "d")
         self.edit("a.go", "", NO_REACTION, "No daemons running")
 
+    def test_it_says_what_it_has_not_tried(self):
+        self.server("api", "node app.js", url="/")
+        self.world.start("d", "python worker.py", restart_on_edit=True)
+        self.edit("jobs.py", "", SETTLED, "d: restarted; only its start was seen", absent="No file")
+        self.edit("", "", NO_REACTION, "no url was repeated")
+
     def test_what_we_restart_begins_no_round_by_talking_after_a_save(self):
         self.world.start("d", "python worker.py", "0 say TypeError: no cart", restart_on_edit=True)
         self.edit("a.ts", "0.1 say shipped 6", "Errors in d.", "no cart")
