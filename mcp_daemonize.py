@@ -799,7 +799,7 @@ class Entry(NamedTuple):
 QUESTION = r"[?:>\])›]$|^\s*\? "
 WATCHES = (  # in a command or a banner. "This is a development server" is said by some that do not reload
     r"(?i)(?<!no-)\b(?:watch(?:ing|er|es|exec|all)?|(?:auto|live)?reload(?:er)?|nodemon|file changes|restarting with"
-    r"|dev(?:elopment)? server)\b(?!=false|\. do not)"
+    r"|waiting for changes|(?<=--)hot|dev(?:elopment)?[ -]server)\b(?!=false|\. do not)"
 )
 LOADS_ON_REQUEST = {  # by their banners. What these print at a save proves nothing; only a request does
     "Vite": r"\bVITE v\d|\bastro +v\d|➜ +Local: ",

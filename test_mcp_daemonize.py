@@ -2053,6 +2053,16 @@ class VerdictTest(StoryTest):
         self.assertNotIn("error", self.world.call("list"))
         self.edit("", "", NO_REACTION, absent="Changed")
 
+    def test_the_ways_of_saying_that_it_watches(self):
+        for command, banner in (
+            ("bun --hot a.js", ""),
+            ("npm start", "waiting for changes..."),
+            ("npx a", "[dev-server]"),
+        ):
+            self.new_world()
+            self.world.start("d", command, f"0 say {banner}", timeout=1)
+            self.edit("a.js", "0.1 say created a bundle", SETTLED, "rebuilt")
+
     def test_a_slow_round_is_known_by_its_result(self):
         self.tsc(boot=f"0 say {TS_ERROR}")
         self.edit("a.ts", "0 types.work 4 ; 4 types.say compiled successfully", SETTLED)
