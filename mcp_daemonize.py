@@ -862,6 +862,10 @@ class Burst:
         self.result_at = first.at  # when it, or the reload that it begins, last had one
         self.previous = first.number  # where the round before began, if this begins one
 
+    @property
+    def is_rebuild(self) -> bool:
+        return self.is_reload or self.is_in_reload or self.has_failed or self.previous < self.number
+
     def __lt__(self, other: Burst) -> bool:
         return (self.number, self.at, self.is_reload) < (other.number, other.at, other.is_reload)
 
@@ -4156,9 +4160,9 @@ class Review:
         output = self.output
         if self.talk.sites or self.talk.logs_requests or not self.daemon.ports:
             return output.failing
-        ours = {error.identity for error in output.book.recent if output.is_answer(error)}
-        traces = [error for error in output.errors.sure_after(0) if error.is_traced and error.identity not in ours]
-        times = [error.at for error in traces if error.burst.done_before and not error.burst.has_failed]
+        traces = [error for error in output.errors.occurrences(0) if error.is_traced]
+        explained = {error.identity for error in traces if output.is_answer(error) or error.burst.is_rebuild}
+        times = [error.at for error in traces if error.burst.done_before and error.identity not in explained]
         return {**output.failing, "": max(times)} if times else output.failing
 
     def is_fresh(self, since: float, paths: Iterable[str]) -> bool:

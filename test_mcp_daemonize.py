@@ -2343,6 +2343,11 @@ class VerdictTest(StoryTest):
             self.edit("a.py", reload, SETTLED)
         self.assertEqual(set(self.world.requests), {"80/"})
 
+    def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
+        self.server("d", "bun --watch a.js", url="/")
+        self.edit("a.js", f"0.1 say {TRACEBACK}", "Errors in d.")
+        self.edit("a.js", "0.1 say listening", SETTLED, absent="failed")
+
     def test_a_waits_url_that_failed_is_repeated_until_it_passes_or_the_daemon_is_restarted(self):
         self.server("d", "node app.js", restart_on_edit=True)
         self.world.boots["d"] += " ; 0 serve /cart 500"
