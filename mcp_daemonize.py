@@ -4060,7 +4060,8 @@ class Faults:
     def standing(self) -> list[Error]:
         output, daemon = self.output, self.daemon
         errors = output.errors.occurrences(daemon.after)
-        if daemon.failed:  # a job's errors, or those that a server ended with
+        has_quit = not (daemon.running or daemon.stop_asked or daemon.is_job) and (daemon.ports or self.talk.is_watcher)
+        if daemon.failed or has_quit:  # a job's errors, or those that a server ended with, whatever its exit code
             errors = [e for e in errors if daemon.is_job or output.stands(e) or e.burst is self.talk.burst_of("")]
         elif daemon.running and not daemon.is_job:
             errors = [error for error in errors if output.stands(error) and not self.is_lived_with(error)]
@@ -5039,7 +5040,7 @@ def down_remark(review: Review, is_told: bool) -> str:
     remark = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
     if is_told and (path := review.mended_file()):
         remark += f" since before the edit of {file_name(path, [daemon])}"
-    elif is_told and daemon.failed and last.number > daemon.after:
+    elif is_told and review.faults and last.number > daemon.after:
         remark += f' since line {last.number}, "{one_line(last.text.strip())}"'
     return remark if daemon.spec.restart_on_edit or daemon.is_job else f"{remark}. Restart it, or stop it."
 

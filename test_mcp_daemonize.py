@@ -2118,6 +2118,11 @@ class VerdictTest(StoryTest):
         self.edit("", "0 job.say no licence ; 0 job.exit 2 ; 0 exit 0", "Errors in job.", "no licence", "code 0")
         self.edit("", "", NO_REACTION, "down (exit code 0)", absent="job")
 
+    def test_a_server_that_quits_over_an_error_has_failed_whatever_its_exit_code(self):
+        self.server("d", "python -m hypercorn app:app --reload", url="/")
+        self.edit("a.py", f"0.1 say {TRACEBACK} ; 0.2 exit 0", "Errors in d.", "down (exit code 0)", "pear")
+        self.edit("b.py", "", "Errors in d.", "since line", "pear")
+
     def test_one_programs_crash_stands_through_anothers_round(self):
         boot = "0 say [0] [nodemon] watching\n[0] listening\n[1] http://localhost:81 ; 0 listen 80"
         self.world.start("d", "npx concurrently", boot + " ; 1 listen 81", url="/")
