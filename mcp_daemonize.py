@@ -1149,6 +1149,8 @@ class Error:
         self.origin, self.at, self.burst, self.is_traced = block.first, block.first.at, block.burst, block.is_traced
         self.is_5xx = any("5xx" in fault.shape.tags for fault in faults)
         self.is_bare_status = self.is_5xx and first == last
+        self.is_bare_count = all("tally" in fault.shape.tags or fault.shape.grade == "possible" for fault in faults)
+        self.is_bare_count &= not any(entry.message for entry in entries if entry.number < block.first.number)
         self.cause = faults[-1].number  # a reply that shows this line has shown the error
         telling = [fault for fault in faults if not re.search(NOISE, fault.message)] or faults
         self.headline = next((fault for fault in reversed(faults) if "exception" in fault.shape.tags), telling[0])
@@ -5060,6 +5062,8 @@ def grounds(review: Review) -> Iterator[str]:
     daemon, faults, health, requests = review.daemon, review.faults, review.health, requests_remark(review)
     if count := len(faults.new) + len(faults.old):
         yield plural(count, "error") + (f", {len(faults.new) or 'none'} of them new" if faults.old else "")
+    if count and all(error.is_bare_count for error in (*faults.new, *faults.old)):
+        yield "this only counts failures: daemonize_logs with errors: true has their earlier cause"
     if faults.events:
         yield plural(len(faults.events), "error") + " logged"
     if health is Health.BUSY:

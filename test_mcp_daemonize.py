@@ -2236,6 +2236,7 @@ class VerdictTest(StoryTest):
             " ❯ a.test.ts (1 test | 1 failed)\n FAIL  a.test.ts\nAssertionError: no\n\n FAIL  Tests failed. Watching"
         )
         self.edit("a.ts", f"0.1 say {report}", "Errors in d.", "1 error\n", "AssertionError")
+        self.edit("b.ts", "0.1 say  Test Files  1 failed | 1 passed (2)", "Errors in d.", "their earlier cause")
 
     def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
