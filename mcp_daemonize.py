@@ -153,6 +153,7 @@ BODY_TIMEOUT = 1  # from the first byte of an HTTP answer to the last that we re
 REACTION_TIME = 2  # after a save, in which whatever a watcher says is about it
 SAVE_SLACK = 0.05  # by which a watcher may react before the save is complete
 ANSWER_TIMEOUT = 5  # for an idle server to answer a request that we repeat
+CRASHED_TIMEOUT = 1  # the same, where an error that stands explains its silence
 LOOK_TIMEOUT = 2  # for a look at the workdirs' files
 REPOSITORY_TIME = 0.2  # until which it goes on to the rest of their repository
 INPUT_TIMEOUT = 2  # for a daemon to take input, and again to answer it
@@ -3769,7 +3770,9 @@ class Repeats(Answers):
     busy_at, is_over = -NEVER, False
 
     def check(self) -> Outcome:
-        outcome, patience = super().check(), ANSWER_TIMEOUT if self.request else ERROR_SILENCE
+        outcome, patience = super().check(), ERROR_SILENCE
+        if self.request:  # a reloader holds the port of an app that has crashed, and nobody accepts
+            patience = CRASHED_TIMEOUT if self.facts.closed() is Outcome.ERRORS else ANSWER_TIMEOUT
         if self.watch.is_busy(self.daemon):
             self.busy_at = time.monotonic()
         is_over = self.facts.has_lasted(patience) and self.facts.loop.reached(self.busy_at + patience)

@@ -2219,6 +2219,11 @@ class VerdictTest(StoryTest):
             self.assertLess(self.edit("a.py", hang, "Still busy: d.", "restart it").seconds, 10)
             self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
 
+    def test_a_crashed_apps_open_port_is_not_waited_on_for_long(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        crash = f"0.1 say Reloading...\n{TRACEBACK} ; 0.1 serve / 0"
+        self.assertLess(self.edit("a.py", crash, "Errors in d.", "pear", "no answer").seconds, 3)
+
     def test_one_that_never_starts_leaves_time_for_the_others_requests(self):
         self.server("api", "node app.js", url="/")
         self.world.start("d", "python worker.py", "0 say ready", wait_for="ready", restart_on_edit=True)
