@@ -2924,6 +2924,7 @@ class Daemon:
         self.usage, self.seen_at = Usage(), self.started_at  # as of the latest survey
         self.ports: set[int] = set()  # that it has ever held
         self.home = 0  # the one that answered its start's url
+        self.missed = ""  # a file whose edit it should have taken up, as a server
         self.runtimes: set[str] = set()
         self.note_programs(re.findall(r"(?:^|[;&|] *| -c | -- )(?:\S*[/\\])?([^\s/\\]+)", " ".join(spec.command)))
 
@@ -2969,6 +2970,12 @@ class Daemon:
     def is_concerned(self, path: str) -> bool:
         is_code = os.path.splitext(path)[1] in LANGUAGES or re.fullmatch(ENV_FILE, os.path.basename(path))
         return bool(self.runtimes and is_code) and self.may_use(path)
+
+    def is_named_for(self, path: str) -> bool:
+        """Whether its name, command or workdir shares a word with that file's path in the project."""
+        own = " ".join([self.name, *self.spec.command, self.folder[len(self.project) :]])
+        words = re.findall(r"\w+", os.path.splitext(path[len(self.project) :])[0])
+        return not set(words).isdisjoint(re.findall(r"\w+", own))
 
     def reads_at_start(self, path: str) -> bool:
         """Whether a file that it may use is one that servers read once, and that their reloaders do not watch."""
@@ -4149,6 +4156,8 @@ class Review:
             is_unread = edits[path] > talk.round_of().at + SAVE_SLACK and daemon.reads_at_start(path)
             if is_unread or (daemon.is_concerned(path) and not (talk.is_rebuilt or talk.sites)):
                 yield Doubt.OLD_CODE, path
+        if daemon.missed in edits and not self.is_fresh(edits[daemon.missed], [daemon.missed]):
+            yield Doubt.NO_ROUND, daemon.missed
         if used and talk.sites and daemon.ports and not self.has_served(edits[used[0]]):
             yield Doubt.NO_PAGE, ""
         for route, path in list(next_routes(daemon, edits).items())[-MAX_REPEATS:]:
@@ -4209,11 +4218,14 @@ def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy:
     servers = [x for x in reviews if (x.daemon.running or x.daemon.failed) and not x.daemon.is_job]
     for path, at in list(edits.items())[-MAX_PATHS:]:
         users = [x for x in servers if x.daemon.is_concerned(path)]
+        if any(x.daemon.ports for x in users):  # we restart at any edit, so that tells nothing of whose file it is
+            users = [x for x in users if not x.daemon.spec.restart_on_edit or x.daemon.is_named_for(path)]
         is_output = any(start.at < at < start.result_at + PAUSE for start in rounds)
         if not is_output and all(x.health >= Health.CHECKED and not x.is_fresh(at, [path]) for x in users):
             missed.update({review: path for review in users if path in review.untold})
     for review, path in missed.items():
         review.health, review.doubt, review.subject = Health.UNCHECKED, Doubt.NO_ROUND, path
+        review.daemon.missed = path if review.daemon.ports else ""
     return sorted(reviews, key=lambda review: review.health)
 
 
@@ -5000,7 +5012,7 @@ DOUBTS = {
     Doubt.NO_ROUTE: "has not served {} since its edit. Request it yourself, or wait with name and url.",
     Doubt.NO_RESULT: "reloaded, but printed no result. Wait with its name and a url, or read its log.",
     Doubt.UNREPEATED: "{} failed before the edit, and has not been repeated. Repeat it, or for a GET wait with url.",
-    Doubt.NO_ROUND: "has not reacted to {}.",
+    Doubt.NO_ROUND: "has not reacted to {}. Restart it if it uses that file.",
 }
 
 

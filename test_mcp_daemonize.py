@@ -2153,6 +2153,14 @@ class VerdictTest(StoryTest):
         self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
         self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", "Not checked: api.", "not reacted to views.py")
 
+    def test_our_restart_of_a_worker_does_not_vouch_for_a_server_that_missed_the_edit(self):
+        self.server("api", "python -m uvicorn api.main:app --reload --reload-dir api", url="/")
+        self.world.start("mail", "python -m worker", "0 say ready", restart_on_edit=True, timeout=1)
+        self.edit("worker/send.py mail.py", "", SETTLED, "mail: restarted")
+        self.edit("policy.py", "", "Not checked: api.", "not reacted to policy.py")
+        self.edit("worker/send.py", "", "Not checked: api.", "not reacted to policy.py")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED, absent="policy")
+
     def test_restart_on_edit(self):
         self.server("d", "go run .", url="/", restart_on_edit=True)
         first = self.world.trees["d"]
