@@ -4171,9 +4171,9 @@ class Review:
                 yield Doubt.UNREPEATED, request
 
     def failed_requests(self) -> dict[str, float]:
-        """Where a server logs no access lines, a trace while it was serving is one that has no name."""
+        """Where a server or a worker logs no access lines, a trace while it was serving is one that has no name."""
         output = self.output
-        if self.talk.sites or self.talk.logs_requests or not self.daemon.ports:
+        if self.talk.sites or self.talk.logs_requests or (self.daemon.reloads and not self.daemon.ports):
             return output.failing
         traces = [error for error in output.errors.occurrences(0) if error.is_traced]
         explained = {error.identity for error in traces if output.is_answer(error) or error.burst.is_rebuild}
@@ -5027,7 +5027,8 @@ def file_name(path: str, daemons: Iterable[Daemon]) -> str:
 
 def doubt_remark(review: Review) -> str:
     is_file = review.doubt in (Doubt.OLD_CODE, Doubt.NO_ROUND)
-    subject = file_name(review.subject, [review.daemon]) if is_file else one_line(review.subject or "a request")
+    unnamed = "a request" if review.daemon.ports else "a task"
+    subject = file_name(review.subject, [review.daemon]) if is_file else one_line(review.subject or unnamed)
     return DOUBTS[review.doubt].format(subject) if review.doubt else ""
 
 

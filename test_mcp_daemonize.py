@@ -2362,6 +2362,12 @@ class VerdictTest(StoryTest):
             self.edit("a.py", reload, SETTLED)
         self.assertEqual(set(self.world.requests), {"80/"})
 
+    def test_a_workers_failed_task_is_not_taken_for_fixed_by_a_restart(self):
+        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
+        self.world.play(f"1 say {TRACEBACK}", 2)
+        self.edit("a.py", "", "Not checked: d.", "a task failed before the edit", absent="pear")
+        self.edit("a.py", "", SETTLED)
+
     def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
         self.server("d", "bun --watch a.js", url="/")
         self.edit("a.js", f"0.1 say {TRACEBACK}", "Errors in d.")
