@@ -434,7 +434,7 @@ def fit(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NE
 #   wide       is looked for in the whole line, and not only in its start
 #   request    an access line, which breaks no silence. With 5xx, of one that failed
 #   reload     the start of new work
-#   step       what a reloader says on the way from there to the result
+#   step       what a reloader says on the way from there to the result; `down` of the old process, `up` of the new
 #   result     the end of a piece of work, good or bad, which is news however regularly it comes
 SHAPE_TABLE = r"""
 5xx after the request: sure loud request 5xx
@@ -613,10 +613,10 @@ a request's status: fine request
 a connection: fine request
     :\d+ «Accepted|Closing»$
     > [Thu Jan  1 12:00:00 2026] 127.0.0.1:50 Accepted
-a server on its way down: fine step
+a server on its way down: fine step down
     (?i)«shutting down|shutdown|finished server process|waiting for connections to close|waiting for background»
     > INFO:     Application shutdown complete.
-a server on its way up: fine step
+a server on its way up: fine step up
     (?i)«started server process|started reloader|waiting for application|performing system check
     |watching for file changes with|restarting with»
     > INFO:     Started server process [7]
@@ -861,6 +861,7 @@ class Burst:
         self.done_before = self.done = done  # the latest line which showed that a piece of work was over
         self.has_result = self.has_failed = False  # the latter by its own account: a tally, a diagnostic, an exit
         self.result_at = first.at  # when it, or the reload that it begins, last had one
+        self.handover = first.number  # the old process's last line, if this begins a reload
         self.previous = first.number  # where the round before began, if this begins one
 
     @property
@@ -958,6 +959,9 @@ class Talk:
             for reload in recent:
                 self.begin_round(reload)
         self.consider(burst)
+        if (start := self.latest_start(program)).is_reload:  # what the old process said is history once a new one is up
+            start.handover = entry.number if "down" in tags else start.handover
+            start.number = start.handover if "up" in tags else start.number
 
     def consider(self, burst: Burst) -> None:
         """Begin a round there, if it is the first thing that a save has set off."""

@@ -2368,6 +2368,13 @@ class VerdictTest(StoryTest):
         self.edit("a.py", "", "Not checked: d.", "a task failed before the edit", absent="pear")
         self.edit("a.py", "", SETTLED)
 
+    def test_what_the_old_process_logs_on_its_way_out_is_not_the_new_rounds(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        reload, down, up = "0.1 say Reloading...", "Finished server process", "Started server process\nstartup complete"
+        self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down} ; 0.9 say {up}", SETTLED, absent="pear")
+        self.edit("a.py", f"{reload}\n{down} ; 0.5 say {TRACEBACK} ; 0.9 say {up}", "Errors in d.", "pear")
+        self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down}", "Errors in d.", "pear")
+
     def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
         self.server("d", "bun --watch a.js", url="/")
         self.edit("a.js", f"0.1 say {TRACEBACK}", "Errors in d.")
