@@ -5083,16 +5083,16 @@ def grounds(review: Review) -> Iterator[str]:
     if count := len(faults.new) + len(faults.old):
         yield plural(count, "error") + (f", {len(faults.new) or 'none'} of them new" if faults.old else "")
     if count and all(error.is_bare_count for error in (*faults.new, *faults.old)):
-        yield "this only counts failures: daemonize_logs with errors: true has their earlier cause"
+        yield "the failure is from an earlier run: see daemonize_logs with errors: true"
     if faults.events:
         yield plural(len(faults.events), "error") + " logged"
     if health is Health.BUSY:
-        yield "still busy (restart it if this lasts)" if review.is_stuck else "still busy"
+        yield "still busy (if this lasts while the others work, restart it)" if review.is_stuck else "still busy"
     if health is Health.CHECKED and not review.talk.sites:
         is_restarted = review.talk.round_of() is review.talk.first
         yield "rebuilt" if not is_restarted else "restarted" if daemon.running else "ran again, with exit code 0"
     yield requests
-    if health is Health.CHECKED and any(map(daemon.is_concerned, review.untold)):
+    if health is Health.CHECKED and any(map(daemon.may_use, review.untold)):
         if daemon.ports:
             yield "no other route was tried" if requests else "no route was tried"
         elif daemon.running and not daemon.reloads:

@@ -2249,7 +2249,7 @@ class VerdictTest(StoryTest):
             " ❯ a.test.ts (1 test | 1 failed)\n FAIL  a.test.ts\nAssertionError: no\n\n FAIL  Tests failed. Watching"
         )
         self.edit("a.ts", f"0.1 say {report}", "Errors in d.", "1 error\n", "AssertionError")
-        self.edit("b.ts", "0.1 say  Test Files  1 failed | 1 passed (2)", "Errors in d.", "their earlier cause")
+        self.edit("b.ts", "0.1 say  Test Files  1 failed | 1 passed (2)", "Errors in d.", "from an earlier run")
 
     def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
@@ -2374,6 +2374,10 @@ class VerdictTest(StoryTest):
         self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down} ; 0.9 say {up}", SETTLED, absent="pear")
         self.edit("a.py", f"{reload}\n{down} ; 0.5 say {TRACEBACK} ; 0.9 say {up}", "Errors in d.", "pear")
         self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down}", "Errors in d.", "pear")
+
+    def test_a_restart_for_a_settings_file_says_what_was_not_tried(self):
+        self.server("d", "node app.js", url="/", restart_on_edit=True)
+        self.edit("config.json", "", SETTLED, "no other route was tried")
 
     def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
         self.server("d", "bun --watch a.js", url="/")
