@@ -959,7 +959,8 @@ class Talk:
             for reload in recent:
                 self.begin_round(reload)
         self.consider(burst)
-        if (start := self.latest_start(program)).is_reload:  # what the old process said is history once a new one is up
+        # What the old process said is history once a new one is up.
+        if "step" in tags and (start := self.latest_start(program)).is_reload:
             start.handover = entry.number if "down" in tags else start.handover
             start.number = start.handover if "up" in tags else start.number
 
@@ -4222,7 +4223,7 @@ def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy:
     servers = [x for x in reviews if (x.daemon.running or x.daemon.failed) and not x.daemon.is_job]
     for path, at in list(edits.items())[-MAX_PATHS:]:
         users = [x for x in servers if x.daemon.is_concerned(path)]
-        if any(x.daemon.ports for x in users):  # we restart at any edit, so that tells nothing of whose file it is
+        if any(x.daemon.ports and x.daemon.reloads for x in users):  # a restart of ours does not tell whose file it is
             users = [x for x in users if not x.daemon.spec.restart_on_edit or x.daemon.is_named_for(path)]
         is_output = any(start.at < at < start.result_at + PAUSE for start in rounds)
         if not is_output and all(x.health >= Health.CHECKED and not x.is_fresh(at, [path]) for x in users):

@@ -2161,6 +2161,11 @@ class VerdictTest(StoryTest):
         self.edit("worker/send.py", "", "Not checked: api.", "not reacted to policy.py")
         self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED, absent="policy")
 
+    def test_a_test_runner_need_not_react_to_a_file_that_a_restarted_server_took_up(self):
+        self.server("d", "node app.js", url="/", restart_on_edit=True)
+        self.world.start("tests", "npx vitest --watch", timeout=1)
+        self.edit("routes.js", "", SETTLED, "No news from tests")
+
     def test_restart_on_edit(self):
         self.server("d", "go run .", url="/", restart_on_edit=True)
         first = self.world.trees["d"]
