@@ -4151,11 +4151,15 @@ class Review:
         return any(at > since and (not route or route.has(path)) for path, at in self.output.served.items())
 
     def doubts(self) -> Iterator[tuple[Doubt | None, str]]:
-        daemon, talk, edits = self.daemon, self.talk, self.daemon.since_start(self.edits)
+        daemon, edits = self.daemon, self.daemon.since_start(self.edits)
         if daemon.needs_restart(edits):
             yield Doubt.NOT_RESTARTED, ""
-        if not daemon.running or daemon.is_job:
-            return
+        if daemon.running and not daemon.is_job:
+            yield from self.doubts_of_edits(edits)
+            yield from self.doubts_of_talk()
+
+    def doubts_of_edits(self, edits: dict[str, float]) -> Iterator[tuple[Doubt, str]]:
+        daemon, talk = self.daemon, self.talk
         used = list(filter(daemon.may_use, reversed(edits)))
         for path in used:
             is_unread = edits[path] > talk.round_of().at + SAVE_SLACK and daemon.reads_at_start(path)
@@ -4168,6 +4172,9 @@ class Review:
         for route, path in list(next_routes(daemon, edits).items())[-MAX_REPEATS:]:
             if not self.has_served(edits[path], route):
                 yield Doubt.NO_ROUTE, route.name
+
+    def doubts_of_talk(self) -> Iterator[tuple[Doubt, str]]:
+        daemon, talk = self.daemon, self.talk
         for reload in talk.reloads.values():
             if talk.round_of(reload.program) is reload and reload.at > max(self.told_at, daemon.passed_at()):
                 yield Doubt.NO_RESULT, ""
