@@ -2929,6 +2929,7 @@ class Daemon:
         self.usage, self.seen_at = Usage(), self.started_at  # as of the latest survey
         self.ports: set[int] = set()  # that it has ever held
         self.home = 0  # the one that answered its start's url
+        self.owes_a_port = False  # we have started it after an edit, in place of a server
         self.missed = ""  # a file whose edit it should have taken up, as a server
         self.runtimes: set[str] = set()
         self.note_programs(re.findall(r"(?:^|[;&|] *| -c | -- )(?:\S*[/\\])?([^\s/\\]+)", " ".join(spec.command)))
@@ -3022,7 +3023,8 @@ class Daemon:
 
     @property
     def failed(self) -> bool:
-        return not self.stop_asked and (bool(self.code) or self.keeper_lost)
+        never_served = self.owes_a_port and not (self.running or self.ports)
+        return not self.stop_asked and (bool(self.code) or self.keeper_lost or never_served)
 
     def handle(self, event: Event) -> Event:
         if isinstance(event, bytes):
@@ -4214,7 +4216,8 @@ class Review:
 
     def assess(self, is_busy: bool) -> Health:
         daemon = self.daemon
-        if daemon.failed or not (daemon.running or daemon.stop_asked or daemon.is_job or daemon.spec.restart_on_edit):
+        may_end = daemon.is_job or (daemon.spec.restart_on_edit and not daemon.ports)
+        if daemon.failed or not (daemon.running or daemon.stop_asked or may_end):
             return Health.DOWN
         if self.faults:
             return Health.BROKEN
@@ -5376,9 +5379,10 @@ class Tools:
         def restart(name: str) -> Steps[None]:
             old = self.find_own(name, "restart")
             if old.needs_restart(self.registry.edits):  # or a wait that was ahead in line has done it
+                is_server = old.owes_a_port or bool(old.running and old.ports and not old.is_job)
                 new = yield from self.launch(name, old.spec, old.asked, old.output)
                 new.probes = {url: UNANSWERED for url, probe in old.probes.items() if not probe.has_passed}
-                new.runtimes |= old.runtimes
+                new.runtimes, new.owes_a_port = new.runtimes | old.runtimes, is_server
                 self.reader.note([Told(old, ending=True)])  # how it ended is history now
 
         for name, daemon in self.registry.daemons.items():

@@ -2186,6 +2186,15 @@ class VerdictTest(StoryTest):
         self.world.call("stop", "d")
         self.edit("a.go", "", NO_REACTION, "No daemons running")
 
+    def test_a_server_that_quits_in_silence_after_our_restart_has_failed(self):
+        self.server("d", "node app.js", wait_for="listening", restart_on_edit=True)
+        good, self.world.boots["d"] = self.world.boots["d"], "0 say listening ; 0.1 exit 0"
+        for _ in range(2):
+            self.edit("config.json", "", "Errors in d.", "down (exit code 0)")
+        self.world.boots["d"] = good
+        self.edit("config.json", "", SETTLED, "restarted")
+        self.edit("", "0 exit 0", NO_REACTION, "down (exit code 0)")
+
     def test_it_says_what_it_has_not_tried(self):
         self.server("api", "node app.js", url="/")
         self.world.start("d", "python worker.py", restart_on_edit=True)
