@@ -2963,8 +2963,16 @@ class Daemon:
         is_anothers = any(app.below(path) and not app.below(self.folder + os.sep) for app in apps)
         return bool(runtimes_of([path]) & self.runtimes) and path.startswith(self.project) and not is_anothers
 
+    def may_inherit(self, path: str) -> bool:
+        """Whether it is a `.env` above the workdir, where dotenv libraries also look. Sites read only their own."""
+        folder, name = os.path.split(path)
+        is_above = self.folder.startswith(os.path.join(folder, "")) and re.fullmatch(ENV_FILE, name)
+        return bool(is_above and self.runtimes and not self.output.talk.sites and (self.ports or not self.reloads))
+
     def may_use(self, path: str) -> bool:
         """Whether a file is within its reach, and neither in another language nor a test that it does not run."""
+        if self.may_inherit(path):
+            return True
         if not (below := self.below(path)):  # what a watcher uses from outside, it shows by reacting
             inside = path[len(self.project) - 1 :].replace(os.sep, "/")
             return not self.reloads and self.may_import(path) and not re.search(TEST_FILE, inside)

@@ -2277,6 +2277,17 @@ class VerdictTest(StoryTest):
         self.edit(".env", "", "Errors in api.", "from before .env. Restart it")
         self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
 
+    def test_a_dot_env_above_a_servers_workdir_concerns_it(self):
+        self.world.save(".git/HEAD api/main.py web/a.ts")
+        self.world.play(seconds=1)
+        folder = partial(os.path.join, self.world.folder)
+        self.server("api", "python -m uvicorn main:app --reload", url="/", workdir=folder("api"))
+        self.server("web", "npx vite", "VITE v8 ready\n➜  Local:", port=81, workdir=folder("web"))
+        self.world.start("types", "npx tsc --watch", timeout=1, workdir=folder("web"))
+        self.edit("web/.env web/a.ts", "0.1 web.say .env changed, restarting server...\nserver restarted.", SETTLED)
+        self.edit(".env web/a.ts", "", "Not checked: api.", "from before .env")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+
     def test_a_file_that_is_not_code_belongs_with_the_nearest_code(self):
         self.world.save("api/main.py web/main.ts")
         self.world.play(seconds=1)
