@@ -1388,9 +1388,12 @@ class Output:
     def note_status(self, method: str, path: str, status: int) -> None:
         self.failing.pop(f"{method} {path}", None)
         if status >= 500:
-            put_last(self.failing, f"{method} {path}", time.monotonic(), MAX_PATHS)
             self.book.note_birth(hash(path), time.monotonic())
-        elif (status < 300 or status in (304, 405, 422)) and not path.startswith(VITE_FILE):
+        if path.startswith(VITE_FILE):  # no route of the app's
+            return
+        if status >= 500:
+            put_last(self.failing, f"{method} {path}", time.monotonic(), MAX_PATHS)
+        elif status < 300 or status in (304, 405, 422):
             put_last(self.served, path, time.monotonic(), MAX_PATHS)
 
     def excuse(self, path: str) -> None:

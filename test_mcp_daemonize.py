@@ -2356,6 +2356,12 @@ class VerdictTest(StoryTest):
         self.edit("b.ts server.ts", lazy, "Errors in d.", "GET /b.ts 500")
         self.assertNotIn("80/@fs/server.ts", self.world.requests)
 
+    def test_our_own_request_for_a_vite_file_is_not_left_to_the_agent_to_repeat(self):
+        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
+        self.edit("src/A.vue", "0 serve /@fs/src/A.vue 500", "Errors in d.")
+        self.world.call("restart", "d")
+        self.edit("b.css", "", SETTLED)
+
     def test_a_sites_failed_restart_stands_until_its_next_one(self):
         self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
         restart = "0.1 say vite.config.ts changed, restarting server... ; 0.6 say "
