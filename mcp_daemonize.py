@@ -4052,6 +4052,8 @@ def settle(registry: Registry, baselines: dict[Daemon, Baseline], deadline: floa
 # ======================================================================================
 # A success needs evidence that is newer than the edit. A failure stands until there is such evidence against it.
 
+MISSING_IMPORT = r"""(?i)(?:find module|resolve)\b[^'"\n]{0,20}['"][^'"\n]{0,200}/([^'"\n/]{1,99})['"]"""
+
 
 class Health(IntEnum):
     DOWN = 1
@@ -4218,6 +4220,16 @@ class Review:
         last_words = "\n".join(entry.text for entry in islice(reversed(self.output.entries.values()), EXCERPT_LINES))
         later = (path for path, at in self.edits.items() if at > self.daemon.changed_at)
         return next((path for path in later if os.path.basename(path) in last_words), "")
+
+    def supplied_file(self) -> str:
+        """One that it could not import, and that has been written since. Vite and vitest do not look again."""
+        for error in (*self.faults.causes(), *self.faults.old)[:FEW_NAMES]:
+            names, born_at = re.findall(MISSING_IMPORT, error.text), self.output.book.born.get(error.identity, NEVER)
+            for path, at in self.daemon.since_start(self.edits).items() if names else ():
+                name = os.path.basename(path)
+                if at > born_at and {name, os.path.splitext(name)[0]} & set(names) and os.path.exists(path):
+                    return path
+        return ""
 
     @property
     def is_stuck(self) -> bool:
@@ -5106,6 +5118,8 @@ def grounds(review: Review) -> Iterator[str]:
         yield plural(count, "error") + (f", {len(faults.new) or 'none'} of them new" if faults.old else "")
     if count and all(error.is_bare_count for error in (*faults.new, *faults.old)):
         yield "the failure is from an earlier run: see daemonize_logs with errors: true"
+    if path := review.supplied_file():
+        yield f"{file_name(path, [daemon])} has been written since, so restart it if that is the file it lacks"
     if faults.events:
         yield plural(len(faults.events), "error") + " logged"
     if health is Health.BUSY:

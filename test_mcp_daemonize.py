@@ -2265,6 +2265,15 @@ class VerdictTest(StoryTest):
         self.edit("a.ts", f"0.1 say {report}", "Errors in d.", "1 error\n", "AssertionError")
         self.edit("b.ts", "0.1 say  Test Files  1 failed | 1 passed (2)", "Errors in d.", "from an earlier run")
 
+    def test_a_restart_is_advised_when_an_import_that_was_missing_has_been_written(self):
+        self.world.start("d", "npx vitest --watch", timeout=1)
+        missing = "0.1 say  FAIL  tax.test.ts\nError: Cannot find module './tax' imported from tax.test.ts"
+        self.edit("tax.test.ts", missing, "Errors in d.", absent="estart")
+        self.edit("syntax.ts tax.test.ts", missing, "Errors in d.", absent="estart")
+        self.edit("tax.ts", "", "Errors in d.", "tax.ts has been written since, so restart it")
+        Path(self.world.folder, "tax.ts").unlink()
+        self.edit("", "", "Errors in d.", absent="estart")
+
     def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
         self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", "Not checked: d.", "printed no result")
