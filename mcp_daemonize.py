@@ -5129,9 +5129,9 @@ def grounds(review: Review) -> Iterator[str]:
         yield "rebuilt" if not is_restarted else "restarted" if daemon.running else "ran again, with exit code 0"
     yield requests
     if health is Health.CHECKED and any(map(daemon.may_use, review.untold)):
-        if daemon.ports:
-            yield "no other route was tried" if requests else "no route was tried"
-        elif daemon.running and not daemon.reloads:
+        if daemon.ports and not requests:
+            yield "no route was tried"
+        elif daemon.running and not (daemon.ports or daemon.reloads):
             yield "only its start was seen, so wait again once it has had work to do"
     if health is Health.UNCHECKED or review.doubt is Doubt.OLD_CODE:
         yield doubt_remark(review)
@@ -5191,6 +5191,8 @@ def closing_remarks(reviews: list[Review], jobs: list[Review]) -> Iterator[str]:
     if jobs:
         yield f"Not waited for: {shorten(names_of(jobs), 300)}, started with until_exit."
     if changed := max((list(review.untold) for review in reviews), key=len, default=None):
+        if any(review.probes for review in reviews) and not any(review.faults for review in reviews):
+            yield "No other route was tried."
         names = ", ".join(file_name(path, [review.daemon for review in reviews]) for path in changed[-FEW_NAMES:])
         yield f"Changed: {shorten(names, 400)}{' and more' if len(changed) > FEW_NAMES else ''}"
     elif any(review.daemon.ports for review in reviews) and not any(review.probes for review in reviews):

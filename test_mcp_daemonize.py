@@ -2342,7 +2342,7 @@ class VerdictTest(StoryTest):
         self.world.play(" ; ".join(f"0 web.say GET {path} 200" for path in ("/cart", "/item/7", "/item/wipe", "/a")), 1)
         self.edit("Price.tsx", "0 web.serve /item/7 500 TypeError: no price", "Errors in web.", "GET /item/7 500")
         self.assertEqual(set(self.world.requests), {"80/", "80/cart", "80/item/7"})
-        self.edit("Price.tsx", "0 web.serve /item/7 200", SETTLED, "no other route was tried")
+        self.edit("Price.tsx", "0 web.serve /item/7 200", SETTLED, "No other route was tried.")
 
     def test_a_site_behind_a_login_is_not_checked(self):
         self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
@@ -2387,7 +2387,7 @@ class VerdictTest(StoryTest):
         self.server("api", "python -m uvicorn app:app --reload", port=81, url="/")
         reload = "0.1 api.say Reloading...\nstartup complete"
         self.edit("a.py", f"{reload} ; 0 web.serve / 500 TypeError: no price", "Errors in web.", "no price")
-        self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED, absent="price")
+        self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED, "\nNo other route was tried.", absent="price")
 
     def test_a_request_that_failed_under_curl_is_not_taken_for_fixed(self):
         for failure, request in (
@@ -2417,7 +2417,7 @@ class VerdictTest(StoryTest):
 
     def test_a_restart_for_a_settings_file_says_what_was_not_tried(self):
         self.server("d", "node app.js", url="/", restart_on_edit=True)
-        self.edit("config.json", "", SETTLED, "no other route was tried")
+        self.edit("config.json", "", SETTLED, "No other route was tried.")
 
     def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
         self.server("d", "bun --watch a.js", url="/")
