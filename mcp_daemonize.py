@@ -4223,11 +4223,12 @@ class Review:
 
     def supplied_file(self) -> str:
         """One that it could not import, and that has been written since. Vite and vitest do not look again."""
-        for error in (*self.faults.causes(), *self.faults.old)[:FEW_NAMES]:
-            names, born_at = re.findall(MISSING_IMPORT, error.text), self.output.book.born.get(error.identity, NEVER)
-            for path, at in self.daemon.since_start(self.edits).items() if names else ():
-                name = os.path.basename(path)
-                if at > born_at and {name, os.path.splitext(name)[0]} & set(names) and os.path.exists(path):
+        text = "\n".join(error.text for error in (*self.faults.causes(), *self.faults.old)[:FEW_NAMES])
+        for name in re.findall(MISSING_IMPORT, text)[:FEW_NAMES]:
+            lacks = (error.at for error in self.output.errors.occurrences(self.daemon.after) if name in error.text)
+            since, pattern = min(lacks, default=NEVER), re.escape(name) + r"(?:\.\w+)?"
+            for path, at in self.edits.items():
+                if at > since and re.fullmatch(pattern, os.path.basename(path)) and os.path.exists(path):
                     return path
         return ""
 

@@ -2273,6 +2273,10 @@ class VerdictTest(StoryTest):
         self.edit("tax.ts", "", "Errors in d.", "tax.ts has been written since, so restart it")
         Path(self.world.folder, "tax.ts").unlink()
         self.edit("", "", "Errors in d.", absent="estart")
+        self.server("web", "npx vite", "VITE v8 ready\n➜  Local:")
+        failure = '0 web.serve / 500 [vite] {} error: Unable to resolve `@import "./b.css"`'.format
+        self.edit("a.css", failure("Pre-transform"), "Errors in d, web.", absent="estart")
+        self.edit("b.css", failure("Internal server"), "Errors in d, web.", "b.css has been written since")
 
     def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
