@@ -2502,8 +2502,10 @@ RUNTIMES = {  # programs, and the files that they run
 }
 LANGUAGES = {ending: runtime for runtime, endings in RUNTIMES.items() for ending in endings.split()}
 OTHER_SOURCES = ".html .erb .heex .j2 .jinja .twig .hbs .ejs .tmpl .md .mdx .css .scss .sass .less .sql .graphql .sh"
-SOURCES = (*LANGUAGES, *OTHER_SOURCES.split(), ".json", ".toml", ".yaml", ".yml", ".ini", ".properties", ".mod")
-DATA_FILE = r"(?!pyproject|.*compose|.*lock).*\.(?:sql|graphql|toml|ya?ml|ini|properties)"  # apps write JSON themselves
+SETTINGS_FILES = ".json .toml .yaml .yml .ini .conf .properties .mod"
+SOURCES = (*LANGUAGES, *OTHER_SOURCES.split(), *SETTINGS_FILES.split())
+# Not JSON, which apps write themselves.
+DATA_FILE = r"(?!pyproject|.*compose|.*lock).*\.(?:sql|graphql|toml|ya?ml|ini|conf|properties)"
 ENV_FILE = r"\.env(?:\.(?!example|sample|template|.*\.sw)[\w.]+)?"
 TEST_FILE = r"/(?:tests?|__tests__|spec|e2e)/|/(?:test_|conftest)[^/]*$|[._](?:test|spec|d)\.\w+$"  # or only types
 NEVER_SOURCE = r"\..*|node_modules|__pycache__|site-packages|venv|_build|_site"
@@ -2972,9 +2974,14 @@ class Daemon:
         is_above = self.folder.startswith(os.path.join(folder, "")) and re.fullmatch(ENV_FILE, name)
         return bool(is_above and self.runtimes and not self.output.talk.sites and (self.ports or not self.reloads))
 
+    def is_given(self, path: str) -> bool:
+        """Whether it is a settings file that its command names, as in `redis-server redis.conf`."""
+        named = (os.path.normpath(os.path.join(self.folder, word.split("=")[-1])) for word in self.spec.command)
+        return bool(re.fullmatch(DATA_FILE, os.path.basename(path))) and path in named
+
     def may_use(self, path: str) -> bool:
         """Whether a file is within its reach, and neither in another language nor a test that it does not run."""
-        if self.may_inherit(path):
+        if self.may_inherit(path) or self.is_given(path):
             return True
         if not (below := self.below(path)):  # what a watcher uses from outside, it shows by reacting
             inside = path[len(self.project) - 1 :].replace(os.sep, "/")
@@ -2986,7 +2993,7 @@ class Daemon:
 
     def is_concerned(self, path: str) -> bool:
         is_code = os.path.splitext(path)[1] in LANGUAGES or re.fullmatch(ENV_FILE, os.path.basename(path))
-        return bool(self.runtimes and is_code) and self.may_use(path)
+        return self.is_given(path) or (bool(self.runtimes and is_code) and self.may_use(path))
 
     def is_named_for(self, path: str) -> bool:
         """Whether its name, command or workdir shares a word with that file's path in the project."""

@@ -2301,6 +2301,14 @@ class VerdictTest(StoryTest):
         self.edit(".env web/a.ts", "", "Not checked: api.", "from before .env")
         self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
 
+    def test_a_settings_file_that_its_command_names_concerns_any_daemon(self):
+        self.tsc()
+        self.server("db", "redis-server conf/redis.conf")
+        self.server("proxy", "traefik --configFile=proxy.yml", port=81)
+        rebuilt = "0.1 types.say Found 0 errors."
+        self.edit("a.ts other.conf", rebuilt, SETTLED, "other.conf")
+        self.edit("a.ts conf/redis.conf proxy.yml", rebuilt, "Not checked: db, proxy.", "before conf/redis.conf")
+
     def test_a_file_that_is_not_code_belongs_with_the_nearest_code(self):
         self.world.save("api/main.py web/main.ts")
         self.world.play(seconds=1)
