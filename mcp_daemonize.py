@@ -2959,6 +2959,11 @@ class Daemon:
         return "/" + path[len(inside) :].replace(os.sep, "/") if path.startswith(inside) else ""
 
     @property
+    def is_server(self) -> bool:
+        """Even one that has crashed before it could listen."""
+        return bool(self.ports or self.asked.keys() & {"port", "url"})
+
+    @property
     def reloads(self) -> bool:
         return bool(self.output.talk.is_watcher or self.output.talk.sites) and not self.spec.restart_on_edit
 
@@ -2972,7 +2977,7 @@ class Daemon:
         """Whether it is a `.env` above the workdir, where dotenv libraries also look. Sites read only their own."""
         folder, name = os.path.split(path)
         is_above = self.folder.startswith(os.path.join(folder, "")) and re.fullmatch(ENV_FILE, name)
-        return bool(is_above and self.runtimes and not self.output.talk.sites and (self.ports or not self.reloads))
+        return bool(is_above and self.runtimes and not self.output.talk.sites and (self.is_server or not self.reloads))
 
     def is_given(self, path: str) -> bool:
         """Whether it is a settings file that its command names, as in `redis-server redis.conf`."""
@@ -3005,7 +3010,7 @@ class Daemon:
         """Whether a file that it may use is one that servers read once, and that their reloaders do not watch."""
         name, owners = os.path.basename(path), self.registry.files.runtimes_for(path, os.path.dirname(self.folder))
         is_data = re.fullmatch(DATA_FILE, name) and owners & self.runtimes and not self.output.talk.sites
-        return bool(self.ports and self.runtimes and (is_data or re.fullmatch(ENV_FILE, name)))
+        return bool(self.is_server and self.runtimes and (is_data or re.fullmatch(ENV_FILE, name)))
 
     def passed_at(self) -> float:
         return max((probe.at for probe in self.probes.values() if probe.has_passed), default=-NEVER)

@@ -2299,7 +2299,10 @@ class VerdictTest(StoryTest):
         self.world.start("types", "npx tsc --watch", timeout=1, workdir=folder("web"))
         self.edit("web/.env web/a.ts", "0.1 web.say .env changed, restarting server...\nserver restarted.", SETTLED)
         self.edit(".env web/a.ts", "", "Not checked: api.", "from before .env")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+        self.world.boots["api"] = "0 say ValueError: no port"
+        self.world.call("restart", "api")
+        self.edit(".env", "", "Errors in api.", "from before .env. Restart it")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete ; 0.1 api.listen 80", SETTLED)
 
     def test_a_settings_file_that_its_command_names_concerns_any_daemon(self):
         self.tsc()
