@@ -1301,6 +1301,7 @@ class Output:
         self.failing: dict[str, float] = {}  # each "METHOD PATH" whose latest status is a 5xx, and when
         self.open_request: Entry | None = None  # whose status is yet to come, as in Rails
         self.born_at, self.first_save_at = time.monotonic(), NEVER
+        self.restarted_at = -NEVER  # by a call, and not for an edit
 
     @property
     def floods(self) -> bool:
@@ -4206,7 +4207,8 @@ class Review:
             if talk.round_of(reload.program) is reload and reload.at > max(self.told_at, daemon.passed_at()):
                 yield Doubt.NO_RESULT, ""
         for request, at in self.failed_requests().items():  # once: at the first edit that follows
-            if self.baseline.looked_at < next((save for save in talk.saves if save > at), -NEVER):
+            saved_at = next((save for save in talk.saves if save > at), -NEVER)
+            if self.baseline.looked_at < saved_at and (request or not at < self.output.restarted_at < saved_at):
                 yield Doubt.UNREPEATED, request
 
     def failed_requests(self) -> dict[str, float]:
@@ -5345,6 +5347,7 @@ class Tools:
                     advice = "Call daemonize_stop, then daemonize_start."
                     raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
+            old.output.restarted_at = time.monotonic()
             return (yield from self.launch(name, old.spec, conditions, old.output))
 
         settings = {key: asked.pop(key) for key in SETTINGS if key in asked}

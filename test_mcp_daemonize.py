@@ -2423,6 +2423,12 @@ class VerdictTest(StoryTest):
         self.edit("a.py", "", "Not checked: d.", "a task failed before the edit", absent="pear")
         self.edit("a.py", "", SETTLED)
 
+    def test_a_failure_that_the_agent_answered_with_a_restart_is_not_the_next_edits(self):
+        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
+        self.world.play(f"1 say {TRACEBACK} ; 1.1 exit 1", 2)
+        self.world.call("restart", "d")
+        self.edit("a.py", "", SETTLED)
+
     def test_what_the_old_process_logs_on_its_way_out_is_not_the_new_rounds(self):
         self.server("d", "uvicorn app:app --reload", url="/")
         reload, down, up = "0.1 say Reloading...", "Finished server process", "Started server process\nstartup complete"
