@@ -5080,7 +5080,7 @@ def file_name(path: str, daemons: Iterable[Daemon]) -> str:
 
 def doubt_remark(review: Review) -> str:
     is_file = review.doubt in (Doubt.OLD_CODE, Doubt.NO_ROUND)
-    unnamed = "a request" if review.daemon.ports else "a task"
+    unnamed = "a request or task" if review.daemon.ports else "a task"
     subject = file_name(review.subject, [review.daemon]) if is_file else one_line(review.subject or unnamed)
     return DOUBTS[review.doubt].format(subject) if review.doubt else ""
 
@@ -5138,7 +5138,7 @@ def grounds(review: Review) -> Iterator[str]:
     if faults.events:
         yield plural(len(faults.events), "error") + " logged"
     if health is Health.BUSY:
-        yield "still busy (if this lasts while the others work, restart it)" if review.is_stuck else "still busy"
+        yield "still busy (if this lasts while the others work, restart it)"
     if health is Health.CHECKED and not review.talk.sites:
         is_restarted = review.talk.round_of() is review.talk.first
         yield "rebuilt" if not is_restarted else "restarted" if daemon.running else "ran again, with exit code 0"

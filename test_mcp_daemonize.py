@@ -2231,7 +2231,7 @@ class VerdictTest(StoryTest):
         self.edit("a.ts", "", "Errors in d.", "exit code 101")
         self.world.boots["d"] = "20 say ERROR in a test's own output ; 20 exit 0"
         self.assertAlmostEqual(self.edit("a.rs", "", SETTLED, "ran again", absent="total").seconds, 20, delta=1)
-        self.edit("a.rs", "", "Still busy: d.", timeout=5)
+        self.edit("a.rs", "", "Still busy: d.", "restart it", timeout=5)
 
     def test_a_reload_that_hangs_is_still_busy(self):
         for arguments in ({"url": "/"}, {}):
@@ -2407,7 +2407,7 @@ class VerdictTest(StoryTest):
     def test_a_request_that_failed_under_curl_is_not_taken_for_fixed(self):
         for failure, request in (
             (f'"GET /cart?id=1 HTTP/1.1" 500\n{TRACEBACK}', "GET /cart"),
-            (TRACEBACK, "a request"),
+            (TRACEBACK, "a request or task"),
         ):
             self.new_world()
             self.server("d", "uvicorn app:app --reload", url="/")
