@@ -163,10 +163,10 @@ class PythonServersTest(DevServerTest):
         reply = self.edit_and_wait("shop/urls.py", self.URLS.format("HttpResponse('one' +)"), wait_for=ready)
         self.assertRegex(reply, r'(?s)library frames.*urls.py", line 3.*SyntaxError')
         self.assertIn("SyntaxError", self.call("logs", tail=100))
-        reply = self.edit_and_wait(
-            "shop/urls.py", self.URLS.format("HttpResponse('fixed')"), wait_for=ready, port=self.port
-        )
-        self.assertFalse(reply.is_error, reply)
+        # The port comes second: asked for at once, it would end the wait on the old error before a second save.
+        reply = self.edit_and_wait("shop/urls.py", self.URLS.format("HttpResponse('fixed')"), wait_for=ready)
+        self.assertRegex(reply, r"^wait_for matched(?!(?s:.*)SyntaxError)")
+        self.assertFalse(self.call("wait", port=self.port).is_error)
         self.assertEqual(self.get(), (200, "fixed"))
         self.assertEqual(len(self.stop_whole()), 2)
 
