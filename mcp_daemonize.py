@@ -90,7 +90,7 @@ HEADLINES_BYTES = 1500  # for the errors that a full reply can only name
 MAX_SHAPE_CHARS = 400  # of a line, that decide whether it is an error
 MAX_MOVES = 100  # of the cursor, that are followed in one line
 MAX_BURST_LINES = 100_000  # that are read for errors without a pause in the output
-MAX_READ_RATE = 10_000  # lines a second that are read after that
+MAX_READ_RATE = 10_000  # lines that are read after that, for each second that is not spent on reading
 PIECE_BYTES, PIECE_LINES = 65536, 512  # read at one go, while other calls wait
 MAX_CLEAN_BYTES = 4 * PIECE_BYTES  # of a log's end, that an excerpt is chosen from
 MAX_PROGRAMS = 64  # that share one log, each behind its own prefix
@@ -1337,6 +1337,7 @@ class Output:
             self.allowance -= max(self.log.total - after, len(chunk) / 1000)
             self.talk.is_full_screen |= bool(re.search(rb"\x1b\[\?(?:1049|1047|47)h", chunk))
             self.read(after, self.fresh)
+            self.printed_at = time.monotonic()  # if reading earned allowance, a slow machine would read a whole flood
         else:
             self.talk.flooded_at = now
         return len(chunk)

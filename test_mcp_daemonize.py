@@ -2009,6 +2009,16 @@ class TimeTest(VirtualTest):
         reply = self.world.call("logs", "d", errors=True)
         self.assertEqual((len(reply.texts), "unsearched" in reply), (4, False))
 
+    def test_a_flood_is_passed_over_even_where_reading_it_is_slow(self):
+        def slow_read(after, lines):
+            self.world.now += len(lines) / 1000
+
+        output = self.world.module.Output(1024)
+        output.read, flood = slow_read, b"ok\n" * 200000
+        while flood:
+            flood = flood[output.add(flood) :]
+        self.assertLess(self.world.now - output.born_at, 101, "only the burst may hold the daemon up")
+
 
 SETTLED, NO_REACTION = "All settled; no new errors.", "No daemon reacted; nothing was checked."
 TS_ERROR = "a.ts(1,2): error TS1: no"
