@@ -825,7 +825,7 @@ def put_last(table: dict[Any, T], key: object, item: T, most: int) -> None:
 
 def of_program(table: dict[str, T], program: str) -> list[T]:
     """Its own item, and the one with no prefix, which may be any program's."""
-    return [item for whose, item in table.items() if whose == program or not (whose and program)]
+    return [table[whose] for whose in (program, "") if whose in table] if program else list(table.values())
 
 
 class Beat:
@@ -939,8 +939,7 @@ class Talk:
     def follow_work(self, entry: Entry) -> None:
         tags, burst, reloads = entry.shape.tags, self.burst_of(entry.program), of_program(self.reloads, entry.program)
         recent = [reload for reload in reloads if entry.at < reload.at + REBUILD_TIMEOUT]
-        silent_since = max([burst.at, *(word.at for word in of_program(self.said, entry.program))])
-        if "reload" in tags or entry.at > silent_since + PAUSE:
+        if "reload" in tags or entry.at > max(burst.at, self.last_word(entry.program).at) + PAUSE:
             burst = Burst(entry, burst.done, bool(recent))
             self.bursts.append(burst)
         program = entry.program if entry.program in self.said or len(self.said) < MAX_PROGRAMS else ""
@@ -1014,7 +1013,10 @@ class Talk:
         return max(self.flooded_at, self.latest_news().at)
 
     def burst_of(self, program: str) -> Burst:
-        return max(of_program(self.latest, program))
+        return max(of_program(self.latest, program)) if program else self.bursts[-1]
+
+    def last_word(self, program: str) -> Entry:
+        return max(of_program(self.said, program) or [Entry(0)])
 
     def round_of(self, program: str = "") -> Burst:
         return max(of_program(self.rounds, program))
@@ -1025,7 +1027,7 @@ class Talk:
 
     def announcement(self) -> Entry:
         """The latest last word of a program that is a reload, or a step of one."""
-        words = (max(of_program(self.said, program), default=Entry(0)) for program in self.reloads)
+        words = map(self.last_word, self.reloads)
         return max((word for word in words if word.shape.tags & {"reload", "step"}), default=Entry(0))
 
 
