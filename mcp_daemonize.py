@@ -4017,10 +4017,14 @@ def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
     return {path: files[path] for path in wanted[-MAX_REPEATS:]}
 
 
-def requests_due(daemon: Daemon, registry: Registry) -> list[Url]:
-    """What the agent has named, and what a site needs to load an edit. Never a path for an access line alone."""
+def vite_path(path: str) -> str:
     from urllib.parse import quote
 
+    return VITE_FILE + quote(path.replace(os.sep, "/").lstrip("/"), "/:")
+
+
+def requests_due(daemon: Daemon, registry: Registry) -> list[Url]:
+    """What the agent has named, and what a site needs to load an edit. Never a path for an access line alone."""
     # After any edit or round anywhere, since an API's edit can break the site in front of it.
     rounds = (other.output.talk.round_of().at for other in registry.daemons.values())
     stirred_at = max([*rounds, *registry.edits.values()], default=-NEVER)
@@ -4031,7 +4035,7 @@ def requests_due(daemon: Daemon, registry: Registry) -> list[Url]:
         pages += next_pages(daemon, registry) if site.kind == "Next" else []
         since.update({Url(path, port=port): stirred_at for path in pages})
         for path, at in vite_files(daemon, registry.edits).items() if site.kind == "Vite" else ():
-            since[Url(VITE_FILE + quote(path.replace(os.sep, "/").lstrip("/"), "/:"), port=port)] = at
+            since[Url(vite_path(path), port=port)] = at
     open_ones = [url for url, probe in daemon.probes.items() if not probe.has_passed]
     due = [url for url, at in since.items() if url not in daemon.probes or daemon.probes[url].at < at]
     return list(dict.fromkeys([*due, *open_ones[-MAX_REPEATS:]]))
@@ -5123,7 +5127,7 @@ def requests_remark(review: Review) -> str:
     lines, has_cause = [], review.faults.causes() or review.faults.old
     for url, probe in sorted(review.probes.items()):
         if probe.has_failed or not url.path.startswith(VITE_FILE):
-            url = url._replace(path=url.path.replace(VITE_FILE + review.daemon.folder.lstrip("/"), ""))
+            url = url._replace(path=url.path.replace(vite_path(review.daemon.folder), ""))
             line = request_line(url, probe.answer, quotes_body=probe.has_failed and not has_cause, gap=" ")
             lines.append(f"{line} but logged an error" if probe.errors and not probe.answer.is_bad else line)
     return shorten(", ".join(lines), 1000)

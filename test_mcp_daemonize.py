@@ -531,8 +531,9 @@ class World:
 
     def get_page(self, listener, url, timeout):
         (tree,) = (tree for tree in self.trees.values() if tree.pid == listener.pid)
-        status, text = tree.pages.get(url.path.replace(self.folder, ""), (200, ""))
-        self.requests.append(f"{listener.port}{url.path}".replace(self.folder, ""))
+        path = url.path.replace("/" + Path(self.folder).as_posix().lstrip("/"), "")  # Vite's files go by a full path
+        status, text = tree.pages.get(path, (200, ""))
+        self.requests.append(f"{listener.port}{path}")
         if text:
             self.at(0.01, tree.say, text)
         return self.module.Answer(status) if status else "hangs"
