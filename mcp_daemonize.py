@@ -973,6 +973,9 @@ class Talk:
             is_reaction = self.is_watcher and not burst.is_in_reload
             is_reaction = is_reaction and (burst.has_result or burst.at < save + REACTION_TIME)
         if is_reaction and save > self.round_of(burst.program).at + SAVE_SLACK:
+            if burst.has_failed and not burst.is_reload:  # a slow run prints its failures long before their tally
+                since = (one for one in self.bursts if one.program == burst.program and one.at + SAVE_SLACK >= save)
+                burst = next(since, burst)
             self.begin_round(burst)
 
     def begin_round(self, burst: Burst) -> None:
@@ -5136,9 +5139,12 @@ def requests_remark(review: Review) -> str:
 def grounds(review: Review) -> Iterator[str]:
     """What the state of a daemon that is not down rests on."""
     daemon, faults, health, requests = review.daemon, review.faults, review.health, requests_remark(review)
-    if count := len(faults.new) + len(faults.old):
-        yield plural(count, "error") + (f", {len(faults.new) or 'none'} of them new" if faults.old else "")
-    if count and all(error.is_bare_count for error in (*faults.new, *faults.old)):
+    errors = {*faults.new, *faults.old}
+    failures = {error for error in errors if not error.is_bare_count}
+    if counted := failures or errors:
+        new = len(counted.intersection(faults.new))
+        yield plural(len(counted), "error") + (f", {new or 'none'} of them new" if new < len(counted) else "")
+    if errors and not failures:
         yield "the failure is from an earlier run: see daemonize_logs with errors: true"
     if path := review.supplied_file():
         yield f"{file_name(path, [daemon])} has been written since, so restart it if that is the file it lacks"

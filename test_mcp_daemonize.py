@@ -2078,6 +2078,13 @@ class VerdictTest(StoryTest):
         self.tsc(boot=f"0 say {TS_ERROR}")
         self.edit("a.ts", "0 types.work 4 ; 4 types.say compiled successfully", SETTLED)
 
+    def test_a_slow_round_that_fails_keeps_what_it_said_before_its_tally(self):
+        self.world.start("d", "jest --watchAll", timeout=1)
+        run = "0 work 4 ; 3 say FAIL a.test.js\n  SyntaxError: no ; 4 say Tests: 1 failed, 1 passed"
+        self.edit("a.js", run, "Errors in d.", "1 error\n", "SyntaxError: no")
+        self.edit("b.js", run, "Errors in d.", "none of them new", "SyntaxError: no")
+        self.edit("a.js", "0 work 4 ; 3 say PASS a.test.js ; 4 say Tests: 2 passed", SETTLED, absent="Syntax")
+
     def test_what_begins_no_round(self):
         for boot, timeline in (("", "0.1 say GET /cart 200"), ("", "2.1 say a user is here"), ("1 beat 2 tick #", "")):
             with self.subTest(boot + timeline):
