@@ -1220,6 +1220,9 @@ class ErrorBook:
 
     def read(self, entry: Entry, burst: Burst, request: Entry | None) -> None:
         """`request` is the earlier line that says what a status is the answer to."""
+        is_new = entry.program and entry.program not in self.streams and self.source in self.streams
+        if is_new and self.streams[self.source].last.message.startswith(entry.program):
+            self.streams[entry.program] = self.streams.pop(self.source)  # its prefix has only now been learnt
         self.source = entry.program or self.source
         stream = self.streams.get(self.source) or self.streams.setdefault(self.source, Stream())
         last, stream.last, stream.error = stream.last, entry, None

@@ -2109,6 +2109,13 @@ class VerdictTest(StoryTest):
         self.assertLess(len(reply), 500)
         self.assertNotIn("Notice", self.world.call("list"))
 
+    def test_an_error_stays_whole_when_its_prefix_is_learnt_half_way(self):
+        self.world.start("db", "postgres", "0 listen 5433", port=5433)
+        lines = ('ERROR:  no column "qtty"', "HINT:  Perhaps qty.", "CONTEXT:  f()", "STATEMENT:  select f()")
+        for pid in (301, 30140):
+            rejected = "\n".join(f"2026-01-01 12:00:00.285 UTC [{pid}] {line}" for line in lines)
+            self.edit("", f"0.5 db.say {rejected}", "Errors in db.", "1 error logged", *lines)
+
     def test_an_event_is_told_once_and_only_if_it_follows_the_edit(self):
         self.world.start("db", "postgres", "0 say PostgreSQL 15, compiled by gcc ; 0 listen 5433", port=5433)
         self.tsc()
