@@ -4141,7 +4141,9 @@ class Faults:
     def split(self, errors: list[Error]) -> tuple[list[Error], list[Error]]:
         """Into those that are new, and those that were shown or that the round before had too."""
         starts = {self.talk.round_of(error.origin.program) for error in errors}
-        every = self.output.errors.occurrences(0)
+        # One batch of edits can set off two rounds, and what the first of them broke is new as well.
+        book, edited_at = self.output.errors, next((x for x in self.talk.saves if x > self.baseline.looked_at), NEVER)
+        every = [error for error in book.occurrences(0) if book.born.get(error.identity, -NEVER) < edited_at]
         earlier = [e for e in every if any(start.previous <= e.origin.number < start.number for start in starts)]
         left, unmoved, old = Counter(e.identity for e in earlier), {e.headline.message for e in earlier}, set()
         for error in sorted(errors, key=lambda error: error.headline.message not in unmoved):

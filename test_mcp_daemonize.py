@@ -2109,6 +2109,12 @@ class VerdictTest(StoryTest):
         self.assertLess(len(reply), 500)
         self.assertNotIn("Notice", self.world.call("list"))
 
+    def test_an_error_is_new_though_one_batch_of_edits_set_off_two_rounds(self):
+        self.tsc("d")
+        report = f"say File change detected.\n{TS_ERROR}\n\nFound 1 error."
+        self.edit("a.ts", f"0.1 {report} ; 0.5 save b.ts ; 0.9 {report}", "Errors in d.", "1 error\n")
+        self.edit("b.ts", f"0.1 {report}", "Errors in d.", "none of them new")
+
     def test_an_error_stays_whole_when_its_prefix_is_learnt_half_way(self):
         self.world.start("db", "postgres", "0 listen 5433", port=5433)
         lines = ('ERROR:  no column "qtty"', "HINT:  Perhaps qty.", "CONTEXT:  f()", "STATEMENT:  select f()")
