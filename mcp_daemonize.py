@@ -5079,7 +5079,7 @@ DOUBTS = {
     Doubt.NO_PAGE: "loads on request, and has served no page since the edit. Wait with its name and a url.",
     Doubt.NO_ROUTE: "has not served {} since its edit. Request it yourself, or wait with name and url.",
     Doubt.NO_RESULT: "reloaded, but printed no result. Wait with its name and a url, or read its log.",
-    Doubt.UNREPEATED: "{} failed before the edit, and has not been repeated. Repeat it, or for a GET wait with url.",
+    Doubt.UNREPEATED: "{} failed before the edit, and has not been repeated. Repeat it{}.",
     Doubt.NO_ROUND: "has not reacted to {}. Restart it if it uses that file.",
 }
 
@@ -5097,7 +5097,8 @@ def doubt_remark(review: Review) -> str:
     is_file = review.doubt in (Doubt.OLD_CODE, Doubt.NO_ROUND)
     unnamed = "a request or task" if review.daemon.ports else "a task"
     subject = file_name(review.subject, [review.daemon]) if is_file else one_line(review.subject or unnamed)
-    return DOUBTS[review.doubt].format(subject) if review.doubt else ""
+    by_url = ", or for a GET wait with url" if review.daemon.ports else ""
+    return DOUBTS[review.doubt].format(subject, by_url) if review.doubt else ""
 
 
 def known_state(review: Review) -> str:

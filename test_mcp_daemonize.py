@@ -2451,7 +2451,7 @@ class VerdictTest(StoryTest):
     def test_a_workers_failed_task_is_not_taken_for_fixed_by_a_restart(self):
         self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
         self.world.play(f"1 say {TRACEBACK}", 2)
-        self.edit("a.py", "", "Not checked: d.", "a task failed before the edit", absent="pear")
+        self.edit("a.py", "", "Not checked: d.", "a task failed before the edit", absent="pear|url")
         self.edit("a.py", "", SETTLED)
 
     def test_a_failure_that_the_agent_answered_with_a_restart_is_not_the_next_edits(self):
