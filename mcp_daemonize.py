@@ -3360,7 +3360,7 @@ class Watch:
     def __init__(self, registry: Registry, daemons: list[Daemon], timeout: float) -> None:
         self.registry, self.loop, self.daemons = registry, registry.loop, daemons
         self.began = self.look_at = time.monotonic()
-        self.deadline = self.began + timeout
+        self.deadline, self.listens_until = self.began + timeout, self.began + LISTEN_TIME
         self.survey = Survey([], Look.PROCESSES)  # the latest
         self.surveys: deque[Survey] = deque()  # just enough to span `BUSY_SPAN`
         self.is_fresh = False  # whether the latest has only just come in
@@ -3492,7 +3492,7 @@ class Facts:
         if any(reload.at > self.watch.began - REBUILD_TIMEOUT for reload in self.talk.reloads.values()):
             self.gives_up_at = max(self.gives_up_at, time.monotonic() + AFTERMATH)
         gives_up = self.loop.reached(self.gives_up_at)
-        return not self.has_lasted(LISTEN_TIME) or not (gives_up or self.is_settled())
+        return not self.loop.reached(self.watch.listens_until) or not (gives_up or self.is_settled())
 
     def new_errors(self) -> list[Error]:
         """Those that can end a wait: not the steady repeats of an earlier one."""
@@ -4055,11 +4055,14 @@ def repeat_requests(registry: Registry, daemon: Daemon, deadline: float) -> Step
             return
 
 
-def settle(registry: Registry, baselines: dict[Daemon, Baseline], deadline: float) -> Steps[set[Daemon]]:
+def settle(registry: Registry, baselines: dict[Daemon, Baseline], began: float, deadline: float) -> Steps[set[Daemon]]:
     """Wait until the daemons have settled, and make their requests. Returns those that are still busy."""
     waited, loop = [daemon for daemon in baselines if daemon.spec.restart_on_edit or not daemon.is_job], registry.loop
     seconds = deadline - time.monotonic()  # one that never settles must leave some for the others' requests
     watch, waits = Watch(registry, waited, seconds - min(seconds / 5, ANSWER_TIMEOUT)), []
+    # They have been heard since the call began, all through the look for edits. Their work is measured only from now.
+    heard_since = max([began, *(daemon.started_at for daemon in waited)])
+    watch.listens_until = max(heard_since + LISTEN_TIME, watch.began + 2 * BUSY_SPAN)
     for daemon in waited:
         is_restarted = daemon.is_restart and daemon.started_at > baselines[daemon].judged_at
         asked = daemon.asked if daemon.spec.restart_on_edit and (is_restarted or daemon.is_job) else {}
@@ -5459,13 +5462,13 @@ class Tools:
         return [daemon for daemon in daemons if daemon not in over and (daemon.is_restarting or not daemon.stop_asked)]
 
     def judge(self, deadline: float, limit: int = MAX_REPLY_BYTES) -> Steps[tuple[Reply, list[Review]]]:
-        registry, places = self.registry, dict(self.reader.places)
+        registry, places, began = self.registry, dict(self.reader.places), time.monotonic()
         yield from registry.look_for_edits()
         looked_at, names = registry.looked_at, list(registry.daemons)
         yield from self.refresh([x for x in names if not registry.daemons[x].output.talk.runs_a_build], deadline)
         while True:  # again after a later restart: of one that had to wait for its build, or by another call
             settled = {daemon: places.get(daemon.output, Baseline()) for daemon in self.judged()}
-            busy = yield from settle(registry, settled, deadline)
+            busy = yield from settle(registry, settled, began, deadline)
             yield from self.refresh(names, deadline)
             baselines = {daemon: places.get(daemon.output, Baseline()) for daemon in self.judged()}
             if settled.keys() >= baselines.keys() or self.loop.expired(deadline):

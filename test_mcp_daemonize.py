@@ -2074,6 +2074,22 @@ class VerdictTest(StoryTest):
             self.world.start("d", command, f"0 say {banner}", timeout=1)
             self.edit("a.js", "0.1 say created a bundle", SETTLED, "rebuilt")
 
+    def test_the_look_for_edits_counts_as_listening_except_for_a_restart(self):
+        def in_thread(work):
+            if "Files.look" in str(work):
+                yield from self.world.loop.until(bool, look)
+            return work()
+
+        self.tsc("d")
+        self.world.loop.in_thread = in_thread
+        look = 0.3
+        self.assertAlmostEqual(self.edit("a.ts", "0.1 say done", SETTLED).seconds, 1.5, delta=0.1)
+        look = 1.2
+        self.assertAlmostEqual(self.edit("a.ts", "0.1 say done", SETTLED).seconds, 2.2, delta=0.1)
+        self.world.start("job", "node a.js", timeout=3, restart_on_edit=True)
+        self.world.boots["job"] = "1.4 exit 1"
+        self.edit("a.ts", "0.1 say done", "Errors in job.")
+
     def test_a_slow_round_is_known_by_its_result(self):
         self.tsc(boot=f"0 say {TS_ERROR}")
         self.edit("a.ts", "0 types.work 4 ; 4 types.say compiled successfully", SETTLED)
