@@ -488,6 +488,13 @@ a count of failures: sure sequel tally result
     «failed|failing|failure|error»s?\b(?! [a-hj-z]|:)
     > Tests:       1 failed, 4 passed, 5 total
     > Found 2 errors. Watching for file changes.
+a frame: frame
+    ^(?:⁃ )?«at »\S.*(?::\d+|:line \d+|\))(?: \{| ~?\[.*\])?$
+    > at total (/app/cart.js:3:9)
+    > at Parser.toParseError [as raise] (/app/parser.js:3:9)
+a frame in Python: frame python
+    ^«File "».*", line \d
+    > File "a.py", line 1, in raiseError
 a Python trace: sure loud python
     «Traceback (most recent»
     > Traceback (most recent call last):
@@ -579,12 +586,6 @@ a missing program: sure
     (?i)«: not found|: command not found|is not recognized as|: bad interpreter|Missing script:»(?<!\d: not found)
     (?:$|:| an| the| ")
     > sh: 1: vite: not found
-a frame: frame
-    ^(?:⁃ )?«at »\S.*(?::\d+|:line \d+|\))(?: \{| ~?\[.*\])?$
-    > at total (/app/cart.js:3:9)
-a frame in Python: frame python
-    ^«File "».*", line \d
-    > File "a.py", line 1, in f
 a frame in Ruby: frame
     ^[^↳]*\S«:\d+:in »[`']
     > from app.rb:4:in `<main>'
