@@ -5180,7 +5180,9 @@ def grounds(review: Review) -> Iterator[str]:
 def error_rows(faults: Faults, room: int) -> list[Row]:
     """The causes, whole, and a few headlines of a round's old errors. With only those, a few of them whole."""
     fitting = bisect(list(accumulate(size(error.rows) for error in faults.old[:FEW_NAMES])), HEADLINES_BYTES // 2)
-    whole = faults.causes() or faults.old[: max(fitting, 1)]
+    whole = faults.causes()
+    if all(error.is_bare_count for error in whole):  # a tally names no cause
+        whole = [*faults.old[: max(fitting, 1)], *whole]
     rows: list[Row] = []
     for count, error in enumerate(whole):
         if rows and size([*rows, *error.rows]) > room:

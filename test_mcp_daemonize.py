@@ -2101,6 +2101,12 @@ class VerdictTest(StoryTest):
         self.edit("b.js", run, "Errors in d.", "none of them new", "SyntaxError: no")
         self.edit("a.js", "0 work 4 ; 3 say PASS a.test.js ; 4 say Tests: 2 passed", SETTLED, absent="Syntax")
 
+    def test_a_tally_that_comes_after_a_pause_does_not_displace_an_old_error(self):
+        self.world.start("d", "jest --watchAll", timeout=1)
+        failure, tally = "0.1 say FAIL a.test.js\n  SyntaxError: no\n    at f (a.js:1:2)", "Tests: 1 failed"
+        self.edit("a.js", f"{failure}\n{tally}", "Errors in d.")
+        self.edit("b.js", f"{failure} ; 0.5 say {tally}", "Errors in d.", "none of them new", "a.js:1:2", tally)
+
     def test_what_begins_no_round(self):
         for boot, timeline in (("", "0.1 say GET /cart 200"), ("", "2.1 say a user is here"), ("1 beat 2 tick #", "")):
             with self.subTest(boot + timeline):
