@@ -3793,10 +3793,13 @@ class Answers(Condition):
     def objection(self) -> Outcome | None:
         return Outcome.BAD_ANSWER if self.found.answer and self.found.answer.is_bad else None
 
+    def logged(self) -> list[Error]:
+        """The errors that began after the latest try."""
+        return [error for error in self.output.errors.sure_after(self.after) if error.origin.number > self.after]
+
     def close(self) -> None:
         """Remember how it went, unless that tells nothing of the app."""
-        daemon, output, answer = self.daemon, self.output, self.found.answer
-        logged = [error for error in output.errors.sure_after(self.after) if error.origin.number > self.after]
+        daemon, output, answer, logged = self.daemon, self.output, self.found.answer, self.logged()
         if answer and (answer.status or logged):
             self.remember(answer, logged)
             output.note_status("GET", self.url.path.partition("?")[0], answer.status or 500)
@@ -3831,8 +3834,7 @@ class Repeats(Answers):
         if self.found.answer and self.found.answer.status:
             return super().close()
         problem = "no connection" if self.is_over and not (self.request or self.watch.survey.is_blind) else "no answer"
-        logged = [error for error in self.output.errors.sure_after(self.after) if error.origin.number > self.after]
-        self.remember((self.is_over and self.found.answer) or Answer(problem=problem), logged)
+        self.remember((self.is_over and self.found.answer) or Answer(problem=problem), self.logged())
 
 
 class Exits(Condition):
