@@ -1387,9 +1387,10 @@ class Output:
 
     def read_request(self, entry: Entry) -> Entry | None:
         """Returns the line that named the request, if that was an earlier one."""
-        named = entry if re.search(REQUEST_PATH, entry.message) else self.open_request
-        request = re.search(REQUEST_PATH, named.message) if named else None
-        after_path = entry.message[request.end() :] if request and named is entry else ""
+        own = re.search(REQUEST_PATH, entry.message)
+        named = entry if own else self.open_request
+        request = own or (re.search(REQUEST_PATH, named.message) if named else None)
+        after_path = entry.message[own.end() :] if own else ""
         status = re.search(r"(?<![\w.:/])[1-5]\d\d(?![\w.:])", f"{after_path} {entry.message}")
         self.open_request = None if status else named
         if request and status and (status[0] >= "500") == entry.shape.is_fault:
