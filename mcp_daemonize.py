@@ -1415,7 +1415,7 @@ class Output:
     def is_excused(self, message: str) -> bool:
         path, until = self.excused
         request = re.search(REQUEST_PATH, message)
-        is_ours = self.printed_at <= until and (not request or request[2] == path.partition("?")[0])
+        is_ours = self.printed_at <= until and (not request or request[2] == path)
         return is_ours and bool(re.search(r"\b50[234]\b", message))
 
     def is_current(self, error: Error) -> bool:
@@ -2534,6 +2534,11 @@ class Url(NamedTuple):
     host: str = "localhost"  # only ever a name for the Host header: we connect to a listener's own address
     port: int = 0
 
+    @property
+    def bare_path(self) -> str:
+        """Without its query, as access lines are read."""
+        return self.path.partition("?")[0]
+
 
 class Answer(NamedTuple):
     status: int = 0
@@ -2555,7 +2560,7 @@ def http_get(listener: Listener, url: Url, timeout: float) -> Answer:
     """It blocks, knows no proxy and follows no redirect."""
     import socket
 
-    accept = "*/*" if re.search(NOT_A_PAGE, url.path.partition("?")[0]) else "text/html,*/*;q=0.8"
+    accept = "*/*" if re.search(NOT_A_PAGE, url.bare_path) else "text/html,*/*;q=0.8"
     headers = f"Host: {url.host}:{listener.port}\r\nAccept: {accept}\r\nConnection: close\r\n"
     with ExitStack() as stack:
         try:
@@ -3778,7 +3783,7 @@ class Answers(Condition):
             found.is_busy = facts.call is Call.WAIT and not facts.is_settled()
             self.send(listener)
         if self.request:
-            self.output.excuse(self.url.path)
+            self.output.excuse(self.url.bare_path)
         return facts.unmet() if facts.loop.reached(self.first_try_at + ERROR_SILENCE) else Outcome.UNMET
 
     def read_on(self, answer: Answer) -> Outcome:
@@ -3803,7 +3808,7 @@ class Answers(Condition):
         daemon, output, answer, logged = self.daemon, self.output, self.found.answer, self.logged()
         if answer and (answer.status or logged):
             self.remember(answer, logged)
-            output.note_status("GET", self.url.path.partition("?")[0], answer.status or 500)
+            output.note_status("GET", self.url.bare_path, answer.status or 500)
             daemon.home = daemon.home or (self.found.url_port if self.facts.is_start and not self.url.port else 0)
 
     def remember(self, answer: Answer, logged: list[Error]) -> None:
@@ -4177,7 +4182,7 @@ class Faults:
         errors = [error for error in (*self.new, *self.old) if failed or daemon.failed or error.at > told_at]
         if errors := errors + [error for probe in failed.values() for error in probe.errors]:
             return any(not self.output.is_innate(e.identity) or edited.keys() & named_files(e, daemon) for e in errors)
-        return daemon.failed or not all(self.output.is_innate(hash(url.path.partition("?")[0])) for url in failed)
+        return daemon.failed or not all(self.output.is_innate(hash(url.bare_path)) for url in failed)
 
 
 class Review:
