@@ -5406,11 +5406,7 @@ class Tools:
             raise Failure(f"failed to start daemon {name}: {spawn_problem(error, spec)}") from None
 
     def await_start(self, daemon: Daemon, asked: Json, is_new: bool, *notes: str) -> Steps[Reply]:
-        after, file, baseline = (
-            self.reader.baseline(daemon).after,
-            daemon.file,
-            self.reader.baseline(daemon, daemon.after),
-        )
+        after, baseline = self.reader.baseline(daemon).after, self.reader.baseline(daemon, daemon.after)
         call = Call.LAUNCH if is_new else Call.START
         timeout = asked.get("timeout", DEFAULT_TIMEOUT if conditions_in(asked) or is_new else 0)
         result = yield from wait_on(Watch(self.registry, [daemon], timeout), baseline, asked, call)
@@ -5420,7 +5416,7 @@ class Tools:
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
         twin = next((other.name for other in others if other.spec.is_twin_of(daemon.spec)), "")
         notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
-        notes += (f"Log file: {one_line(file.path, 1000)}" if file.path else "",)
+        notes += (f"Log file: {one_line(daemon.file.path, 1000)}" if daemon.file.path else "",)
         return (yield from self.report(result, f"{success}: {status(result)}", failure, after, *notes))
 
     def wait(self, name: str | None = None, since: int | None = None, **asked: Any) -> Steps[Reply]:
