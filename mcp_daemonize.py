@@ -91,7 +91,8 @@ MAX_SHAPE_CHARS = 400  # of a line, that decide whether it is an error
 MAX_MOVES = 100  # of the cursor, that are followed in one line
 MAX_BURST_LINES = 100_000  # that are read for errors without a pause in the output
 MAX_READ_RATE = 10_000  # lines that are read after that, for each second that is not spent on reading
-PIECE_BYTES, PIECE_LINES = 65536, 512  # read at one go, while other calls wait
+PIECE_BYTES = 65536  # of output that is read at one go, while other calls wait
+PIECE_LINES = 512  # in one such piece
 MAX_CLEAN_BYTES = 4 * PIECE_BYTES  # of a log's end, that an excerpt is chosen from
 MAX_PROGRAMS = 64  # that share one log, each behind its own prefix
 BANNER_LINES = 500  # of a run, in which a program says what it is and where it listens
@@ -112,7 +113,8 @@ MAX_ANSWER_BYTES = MIB  # hanging up on less would make servers log a broken pip
 MAX_BLOCKS = 3  # of the end of one turn
 MAX_REASON_BYTES = 6000  # for one: Codex cuts it at 2,500 tokens
 MAX_HANGUPS = 3  # with no answer, before a server is taken not to speak HTTP
-ROWS, COLUMNS = 40, 120  # of the terminal
+ROWS = 40  # of a daemon's terminal
+COLUMNS = 120
 
 # In seconds.
 DEFAULT_TIMEOUT = 30
@@ -224,9 +226,11 @@ class Screen:
     def write(self, text: str) -> None:
         if not text.isascii():
             text = re.sub(DOUBLE_WIDTH, "\\g<0>\0", text)  # NUL fills the second cell
-        old, end = self.rows[self.row], self.column + len(text)
+        old = self.rows[self.row]
+        end = self.column + len(text)
         self.rows[self.row] = old[: self.column].ljust(self.column) + text + old[end:]
-        self.column, self.wraps = end, (end - 1) // COLUMNS
+        self.column = end
+        self.wraps = (end - 1) // COLUMNS
 
     def obey(self, command: str, count: int) -> None:
         text = self.rows[self.row]
@@ -234,7 +238,9 @@ class Screen:
             # A screen clear, or the jump that leads up to one. The error above it must stay.
             self.row = self.top = len(self.rows) - 1
             self.rescued += self.rows[-1] and self.rows[-1] + " "
-            self.rows[-1], self.column, self.wraps = "", 0, 0
+            self.rows[-1] = ""
+            self.column = 0
+            self.wraps = 0
         elif command == "J":
             self.rows[self.row :] = [text[: self.column]]
         elif command == "K":
@@ -243,14 +249,16 @@ class Screen:
         elif command == "s":
             self.saved = (self.row, self.column)
         elif command == "u":
-            self.row, self.column = max(self.top, min(self.saved[0], len(self.rows) - 1)), self.saved[1]
+            self.row = max(self.top, min(self.saved[0], len(self.rows) - 1))
+            self.column = self.saved[1]
         else:
             self.move(command, max(count, 1))
 
     def move(self, command: str, steps: int) -> None:
         if command in ("A", "F"):
             while steps > self.wraps and self.row > self.top:
-                steps, self.row = steps - self.wraps - 1, self.row - 1
+                steps = steps - self.wraps - 1
+                self.row = self.row - 1
                 self.wraps = max(len(self.rows[self.row]) - 1, 0) // COLUMNS
             self.wraps = max(self.wraps - steps, 0)
         elif command in ("B", "E"):
@@ -262,9 +270,12 @@ class Screen:
             self.column = 0
 
     def end_line(self, number: int) -> None:
-        self.rows[self.row], self.rescued = self.rescued + self.rows[self.row], ""
+        self.rows[self.row] = self.rescued + self.rows[self.row]
+        self.rescued = ""
         self.numbers[self.row] = number
-        self.row, self.column, self.wraps = self.row + 1, 0, 0
+        self.row = self.row + 1
+        self.column = 0
+        self.wraps = 0
         if self.row == len(self.rows):
             self.rows.append("")
             self.top = max(self.top, len(self.rows) - ROWS)
@@ -288,7 +299,8 @@ def plain(data: bytes) -> str:
 
 def clean(raw: list[bytes], first: int) -> list[Line]:
     """What a person would have seen of these lines. The last of them is the unfinished one."""
-    text, unfinished = plain(b"\n".join(raw)).replace("\r\n", "\n"), first + len(raw) - 1
+    text = plain(b"\n".join(raw)).replace("\r\n", "\n")
+    unfinished = first + len(raw) - 1
     lines: Iterable[Line] = enumerate(text.split("\n"), first)
     if "\x1b" in text or "\b" in text or "\r" in text:
         screen = Screen()
@@ -354,7 +366,8 @@ class Log:
 
 def shorten(text: str, limit: int) -> str:
     """Cut the middle out of `text` so that it takes at most `limit` bytes."""
-    data, half = text.encode(), (limit - len(CUT)) // 2
+    data = text.encode()
+    half = (limit - len(CUT)) // 2
     return text if len(data) <= limit else (data[:half] + CUT.encode() + data[-half:]).decode(errors="ignore")
 
 
@@ -686,7 +699,8 @@ RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
 ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
 WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
 FOLDED = "library frames"
-LOWER, DIGITS = bytes(range(256)).lower(), b"0123456789"
+LOWER = bytes(range(256)).lower()
+DIGITS = b"0123456789"
 REACH = 8  # the parts of one error are never further apart than this many lines
 
 
@@ -714,7 +728,8 @@ def kinds_of(texts: Iterable[str]) -> list[bytes]:
 
 def read_shape(row: str) -> Shape:
     heading, *lines = row.split("\n    ")
-    name, (grade, *tags) = heading.partition(": ")[0], heading.partition(": ")[2].split()
+    name = heading.partition(": ")[0]
+    (grade, *tags) = heading.partition(": ")[2].split()
     before, listed, after = re.split("[«»]", "".join(line for line in lines if not line.startswith("> ")))
     group = "|".join(re.escape(word).replace(r"\\d\+", r"\d+").replace(r"\\d", r"\d") for word in listed.split("|"))
     words = tuple(map(bytes.decode, kinds_of(re.sub(r"\\d\+?", "0", listed).split("|"))))
@@ -834,17 +849,20 @@ class Beat:
 
     def __init__(self, entry: Entry) -> None:
         self.at = self.steady_since = entry.at
-        self.number, self.gap = entry.number, -NEVER
+        self.number = entry.number
+        self.gap = -NEVER
 
     def repeat(self, entry: Entry, after_reload: bool) -> None:
-        gap, self.number = entry.at - self.at, entry.number
+        gap = entry.at - self.at
+        self.number = entry.number
         if gap < BURST_GAP / 2:
             return
         # A rebuild's output repeats too, as regularly as the edits do.
         is_result = "result" in entry.shape.tags and max(gap, self.gap) > EDIT_GAP
         if is_result or (after_reload and not self.is_routine) or abs(gap - self.gap) > gap / 4 + BEAT_SLACK:
             self.steady_since = entry.at
-        self.at, self.gap = entry.at, gap
+        self.at = entry.at
+        self.gap = gap
 
     @property
     def is_routine(self) -> bool:
@@ -857,8 +875,11 @@ class Burst:
     """What one program says with no pause, or from a reload line on. Some turn out to begin a round."""
 
     def __init__(self, first: Entry, done: int = 0, is_in_reload: bool = False) -> None:
-        self.number, self.program, self.at = first.number, first.program, first.at
-        self.is_reload, self.is_in_reload = "reload" in first.shape.tags, is_in_reload
+        self.number = first.number
+        self.program = first.program
+        self.at = first.at
+        self.is_reload = "reload" in first.shape.tags
+        self.is_in_reload = is_in_reload
         self.done_before = self.done = done  # the latest line which showed that a piece of work was over
         self.has_result = self.has_failed = False  # the latter by its own account: a tally, a diagnostic, an exit
         self.result_at = first.at  # when it, or the reload that it begins, last had one
@@ -890,7 +911,8 @@ class Talk:
         self.bursts = deque([self.first], MAX_BURSTS)
         # Each program's last word (routine and requests aside), latest burst, current round, and unfinished reload.
         self.said: dict[str, Entry] = {}
-        self.latest, self.rounds = {"": self.first}, {"": self.first}
+        self.latest = {"": self.first}
+        self.rounds = {"": self.first}
         self.reloads: dict[str, Burst] = {}
         self.announced: dict[str, int] = {}  # the line of each one's latest reload, finished or not
         self.saves = [-NEVER]  # the times of the edits that we know of, in order
@@ -925,9 +947,12 @@ class Talk:
                     self.sites[program] = site._replace(port=int(port))
 
     def hear(self, entry: Entry) -> None:
-        tags, program, is_banner = entry.shape.tags, entry.program, entry.number < self.first.number + BANNER_LINES
+        tags = entry.shape.tags
+        program = entry.program
+        is_banner = entry.number < self.first.number + BANNER_LINES
         if "request" in tags and not of_program(self.reloads, program):
-            self.burst_of(program).done, self.logs_requests = entry.number, True
+            self.burst_of(program).done = entry.number
+            self.logs_requests = True
         if "request" in tags or not entry.message:
             return
         if is_banner and entry.shape.grade == "fine":
@@ -938,17 +963,21 @@ class Talk:
             self.follow_work(entry)
 
     def follow_work(self, entry: Entry) -> None:
-        tags, burst, reloads = entry.shape.tags, self.burst_of(entry.program), of_program(self.reloads, entry.program)
+        tags = entry.shape.tags
+        burst = self.burst_of(entry.program)
+        reloads = of_program(self.reloads, entry.program)
         recent = [reload for reload in reloads if entry.at < reload.at + REBUILD_TIMEOUT]
         if "reload" in tags or entry.at > max(burst.at, self.last_word(entry.program).at) + PAUSE:
             burst = Burst(entry, burst.done, bool(recent))
             self.bursts.append(burst)
         program = entry.program if entry.program in self.said or len(self.said) < MAX_PROGRAMS else ""
-        self.said[program], self.latest[program] = entry, burst
+        self.said[program] = entry
+        self.latest[program] = burst
         if tags & {"reload", "step"}:
             burst.done = 0
             if burst.is_reload:
-                self.reloads[program], self.announced[program] = burst, burst.number
+                self.reloads[program] = burst
+                self.announced[program] = burst.number
         elif "result" in tags or entry.shape.grade == "sure":
             burst.done = entry.number if "result" in tags else burst.done
             burst.has_result = burst.has_result or "result" in tags
@@ -982,7 +1011,8 @@ class Talk:
     def begin_round(self, burst: Burst) -> None:
         current = self.round_of(burst.program)
         if current < burst:
-            burst.previous, self.rounds[burst.program] = current.number, burst
+            burst.previous = current.number
+            self.rounds[burst.program] = burst
             for beat in self.beats.values():  # an edit explains these, however regularly the edits come
                 beat.gap = -NEVER if beat.number >= burst.number and not beat.is_routine else beat.gap
 
@@ -1049,7 +1079,8 @@ def fold_frames(rows: list[Row], entries: dict[int, Entry], keep: Container[int]
         text, in_group = re.subn(r"^\s*\| ", "", text)  # the margin of an exception group
         is_frame = re.match(PLACE, text) or (shape_of(text) if in_group else shape).grade == "frame"
         if is_frame and re.search(LIBRARY, text):
-            library[index], margin = not shape.is_fault, indent(text)
+            library[index] = not shape.is_fault
+            margin = indent(text)
             if index and re.match(r"\s+(?:\S+\.go|at \S+\.rs):\d", text):
                 library[index - 1] = True  # Go and Rust name the function on the line before
         elif indent(text) > margin and not is_frame and not shape.is_fault:
@@ -1069,7 +1100,9 @@ class Block:
     """The lines of one program that belong together: a fault or a trace, with what explains it."""
 
     def __init__(self, above: list[Entry], first: Entry, burst: Burst) -> None:
-        self.burst, self.first, self.entries = burst, first, [*self.lead_in(above, first), first]
+        self.burst = burst
+        self.first = first
+        self.entries = [*self.lead_in(above, first), first]
         self.strays: list[Entry] = []  # blank or unrecognised lines, which a later line may still tie in
         self.faults = [first] if first.shape.is_fault else []
         head = self.entries[0] if re.match(NUMBERED_TEST, self.entries[0].message) or not self.faults else first
@@ -1106,7 +1139,9 @@ class Block:
             self.cause_margin = -1
 
     def belongs(self, entry: Entry, strays: int) -> bool:
-        text, shape, previous = entry.message, entry.shape, self.entries[-1].message
+        text = entry.message
+        shape = entry.shape
+        previous = self.entries[-1].message
         is_announced = previous.endswith("***") or (previous.endswith(":") and re.match(LINK, previous))
         if not strays and (indent(text) <= self.cause_margin or is_announced):
             return True
@@ -1125,7 +1160,8 @@ class Block:
 
     def add(self, entry: Entry) -> bool:
         """Returns whether the block goes on."""
-        text, shape = entry.message, entry.shape
+        text = entry.message
+        shape = entry.shape
         if "clash" in self.first.shape.tags and "result" in shape.tags and "://" in text:
             self.has_gone_on = True
         # Nothing tells a rebuild's first words from more of the last one's error, but the pause before them.
@@ -1156,9 +1192,14 @@ class Error:
     """One occurrence of an error, cut down to what is worth reading."""
 
     def __init__(self, block: Block) -> None:
-        entries, faults = block.entries, block.faults or block.entries[:1]
-        self.first, self.last = first, last = entries[0].number, entries[-1].number
-        self.origin, self.at, self.burst, self.is_traced = block.first, block.first.at, block.burst, block.is_traced
+        entries = block.entries
+        faults = block.faults or block.entries[:1]
+        self.first = entries[0].number
+        self.last = entries[-1].number
+        self.origin = block.first
+        self.at = block.first.at
+        self.burst = block.burst
+        self.is_traced = block.is_traced
         self.is_5xx = any("5xx" in fault.shape.tags for fault in faults)
         self.is_bare_status = self.is_5xx and first == last
         self.is_bare_count = all("tally" in fault.shape.tags or fault.shape.grade == "possible" for fault in faults)
@@ -1175,7 +1216,8 @@ class Error:
         rows = fold_frames(fold_repeats(brief), {entry.number: entry for entry in entries if len(places) > 1})
         self.rows = fit(rows, MAX_ERROR_BYTES, self.rank)
         self.key = hash(re.sub(r"0x[\da-f]+|\d+", "0", "\n".join(entry.text for entry in entries)))
-        self.count, self.first_seen = 1, first
+        self.count = 1
+        self.first_seen = first
         # What stays the same from round to round, though its lines move and another error gets the summary.
         own = takewhile(lambda entry: entry is block.first or "sequel" not in entry.shape.tags, entries)
         self.identity = hash(re.sub(r"\b\d\w*", "", "\n".join(entry.message for entry in own)).strip())
@@ -1226,7 +1268,9 @@ class ErrorBook:
             self.streams[entry.program] = self.streams.pop(self.source)  # its prefix has only now been learnt
         self.source = entry.program or self.source
         stream = self.streams.get(self.source) or self.streams.setdefault(self.source, Stream())
-        last, stream.last, stream.error = stream.last, entry, None
+        last = stream.last
+        stream.last = entry
+        stream.error = None
         if entry.shape.is_fault and "loud" not in entry.shape.tags and not stream.block:
             entry = entry._replace(shape=PLAIN) if re.match(QUIET_HEADER, last.message) else entry
         if not stream.block or not stream.block.add(entry):
@@ -1245,7 +1289,8 @@ class ErrorBook:
         if stream.block and stream.block.is_error:
             error = stream.error = stream.error or Error(stream.block)
             if earlier := errors.pop(error.key, None):
-                error.count, error.first_seen = earlier.count + 1, earlier.first_seen
+                error.count = earlier.count + 1
+                error.first_seen = earlier.first_seen
             errors[error.key] = error
             self.note_birth(error.identity, error.at)
 
@@ -1295,11 +1340,14 @@ class Output:
     """All that was printed under one name, across restarts, and what it says."""
 
     def __init__(self, max_lines: int) -> None:
-        self.log, self.prefixes = Log(max_lines), Prefixes()
-        self.book, self.talk = ErrorBook(self.log), Talk(0)
+        self.log = Log(max_lines)
+        self.prefixes = Prefixes()
+        self.book = ErrorBook(self.log)
+        self.talk = Talk(0)
         self.entries: dict[int, Entry] = {}  # the latest, by number
         self.unfinished: Line = (0, "")  # as last heard
-        self.printed_at, self.pieces = -NEVER, 0
+        self.printed_at = -NEVER
+        self.pieces = 0
         self.fresh: list[Line] = []  # the lines of the latest piece
         self.waiters = 0  # calls that need to see every line there, however fast they come
         self.allowance = 0.0  # how many more lines to read
@@ -1309,7 +1357,8 @@ class Output:
         self.served: dict[str, float] = {}  # when each path last gave more than a redirect or a refusal
         self.failing: dict[str, float] = {}  # each "METHOD PATH" whose latest status is a 5xx, and when
         self.open_request: Entry | None = None  # whose status is yet to come, as in Rails
-        self.born_at, self.first_save_at = time.monotonic(), NEVER
+        self.born_at = time.monotonic()
+        self.first_save_at = NEVER
         self.restarted_at = -NEVER  # by a call, and not for an edit
 
     @property
@@ -1330,12 +1379,14 @@ class Output:
 
     def add(self, chunk: bytes) -> int:
         """Take in the start of `chunk`, and return how much that was."""
-        now, after = time.monotonic(), self.log.total
+        now = time.monotonic()
+        after = self.log.total
         if now >= self.printed_at + FLOOD_PAUSE:
             self.catch_up()
             self.allowance = MAX_BURST_LINES
         self.allowance = min(self.allowance + (now - self.printed_at) * MAX_READ_RATE, MAX_BURST_LINES)
-        self.printed_at, self.pieces = now, self.pieces + 1
+        self.printed_at = now
+        self.pieces = self.pieces + 1
         is_cleaned = self.allowance > 0 or self.waiters > 0
         if is_cleaned and b"\n" in chunk:
             chunk = chunk[:PIECE_BYTES]
@@ -1353,7 +1404,8 @@ class Output:
 
     def read(self, after: int, lines: list[Line]) -> None:
         if after > self.read_to:
-            self.unsearched, self.last_unsearched = self.unsearched + after - self.read_to, after
+            self.unsearched = self.unsearched + after - self.read_to
+            self.last_unsearched = after
             self.book.close()
         self.read_to = self.log.total
         kinds = kinds_of([text[:MAX_LINE_BYTES] for _, text in lines])
@@ -1362,7 +1414,8 @@ class Output:
         telling = {kind for kind in shapes if any(s.grade != "fine" or "request" not in s.tags for s in shapes[kind])}
         marks = [0, *(index for index, kind in enumerate(kinds) if kind in telling), len(lines)]
         wanted = {index for mark in marks for index in range(mark - REACH, mark + 1)}
-        is_open, banner_end = self.book.is_open, self.talk.first.number + BANNER_LINES
+        is_open = self.book.is_open
+        banner_end = self.talk.first.number + BANNER_LINES
         for index, line in enumerate(lines):
             if is_open or index in wanted or line[0] < banner_end:
                 self.take(line, shapes[kinds[index]])
@@ -1370,7 +1423,8 @@ class Output:
         self.book.close(before=self.log.total - MAX_PROGRAMS)
 
     def take(self, line: Line, shapes: list[Shape]) -> None:
-        (number, text), is_finished = line, line[0] <= self.log.total
+        (number, text) = line
+        is_finished = line[0] <= self.log.total
         if is_finished:
             self.prefixes.learn(text)
         program, message = self.prefixes.split(text)
@@ -1432,7 +1486,9 @@ class Output:
 
     def stands(self, error: Error) -> bool:
         """Only a watcher's errors stand. Any other is an event, such as a request's or a rejected statement's."""
-        talk, burst, program = self.talk, error.burst, error.origin.program
+        talk = self.talk
+        burst = error.burst
+        program = error.origin.program
         if of_program(talk.sites, program):  # only a restart that failed: it answers on, with its old configuration
             is_latest = burst.number >= max(of_program(talk.announced, program), default=NEVER)
             return is_latest and burst.has_failed and (burst.is_reload or burst.is_in_reload)
@@ -1456,8 +1512,10 @@ class Output:
         self.talk.learn_of(saves)
 
     def begin_run(self, command: str, restarts_on_edit: bool) -> None:
-        previous, self.talk = self.talk, Talk(self.log.total + 1)
-        self.talk.first.previous, self.talk.saves = previous.round_of().number, previous.saves
+        previous = self.talk
+        self.talk = Talk(self.log.total + 1)
+        self.talk.first.previous = previous.round_of().number
+        self.talk.saves = previous.saves
         self.talk.restarts_on_edit = restarts_on_edit
         self.talk.read_banner(command[:MAX_SHAPE_CHARS])
         if self.log.total:
@@ -1478,7 +1536,11 @@ class Process:
     """One row of the process table."""
 
     def __init__(self, parent: int, group: int, state: bytes = b"S", started: bytes = b"", name: bytes = b"") -> None:
-        self.parent, self.group, self.state, self.started, self.name = parent, group, state, started, name
+        self.parent = parent
+        self.group = group
+        self.state = state
+        self.started = started
+        self.name = name
         self.cpu = 0.0  # seconds; from /proc, those of its reaped children too
 
 
@@ -1628,7 +1690,9 @@ class Keeper:
     """Follows a tree until it is empty. A stop is SIGINT, then SIGTERM at `term_at`, then SIGKILL at `kill_at`."""
 
     def __init__(self, leader: int, stdin: int, adopts: bool, stop_timeout: float) -> None:
-        self.leader, self.adopts, self.stop_timeout = leader, adopts, stop_timeout
+        self.leader = leader
+        self.adopts = adopts
+        self.stop_timeout = stop_timeout
         self.terminal = stdin if os.isatty(stdin) else None
         self.members: dict[int, Process] = {}
         self.must_stop = self.leader_gone = False
@@ -1679,7 +1743,8 @@ class Keeper:
             report("forced", "SIGTERM")
             send_signal(whole_groups(self.members), signal.SIGTERM)
             send_signal(whole_groups(self.members), signal.SIGCONT)
-            self.term_at, self.kill_at = NEVER, now + min(KILL_TIMEOUT, self.stop_timeout)
+            self.term_at = NEVER
+            self.kill_at = now + min(KILL_TIMEOUT, self.stop_timeout)
         elif now >= self.kill_at:
             report("forced", "SIGKILL")
             is_reached = send_signal(whole_groups(self.members), signal.SIGKILL)
@@ -1735,11 +1800,13 @@ def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], s
     stdin, stdout, server_input, server_output = ends
     for descriptor in ends:
         os.set_inheritable(descriptor, False)
-    signals, adopts = prepare_keeper(), adopt_orphans()
+    signals = prepare_keeper()
+    adopts = adopt_orphans()
     report("ready", int(adopts), os.getpid())
     if read_some(0, 1) != b"g":
         return
-    keeper, sources = Keeper(launch(*spec, stdin, stdout), stdin, adopts, stop_timeout), [signals, 0]
+    keeper = Keeper(launch(*spec, stdin, stdout), stdin, adopts, stop_timeout)
+    sources = [signals, 0]
     report("started", keeper.leader)
     if not os.isatty(stdin):
         os.close(stdin)  # so that a write fails once the daemon has closed its input
@@ -1944,7 +2011,9 @@ class PosixTree:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), spec.command[0])
         env = {os.fsencode(key): os.fsencode(value) for key, value in spec.environment().items()}
         encoded = (list(map(os.fsencode, spec.command)), os.fsencode(spec.workdir), env)
-        self.pty, self.capacity, self.last_bytes = spec.pty, 65536, b""
+        self.pty = spec.pty
+        self.capacity = 65536
+        self.last_bytes = b""
         self.leader = self.session = 0  # the keeper leads the session
         self.adopts = False
         with ExitStack() as ours, ExitStack() as theirs:
@@ -2024,7 +2093,8 @@ class PosixTree:
     def read(self) -> bytes:
         chunk = read_some(self.output.fileno(), self.capacity)
         if self.pty:
-            recent, self.last_bytes = self.last_bytes + chunk, (self.last_bytes + chunk)[-3:]  # a query may be split
+            recent = self.last_bytes + chunk
+            self.last_bytes = recent[-3:]  # a query may be split across reads
             if queries := recent.count(b"\x1b[6n"):  # IPython and others ask where the cursor is, and wait
                 with suppress(OSError):
                     os.write(self.output.fileno(), b"\x1b[%d;1R" % ROWS * min(queries, ROWS))
@@ -2075,13 +2145,15 @@ class PosixTree:
             members = read_processes(earlier.pids if earlier and not table.has_changed else self.descendants(keeper))
         else:
             members = tree_members(table.rows, keeper, {})
-        cpu, states = sum(process.cpu for process in members.values()), {process.state for process in members.values()}
+        cpu = sum(process.cpu for process in members.values())
+        states = {process.state for process in members.values()}
         return Usage(list(members), cpu, b"R" in states, b"T" in states)
 
     def streams(self, pids: Sequence[int] = ()) -> Streams:
         if not HAS_PROC:
             return Streams()
-        files, is_reading = [], False
+        files = []
+        is_reading = False
         for pid in (pids or self.descendants(self.session))[:MAX_STREAMS]:
             with suppress(OSError):
                 files += [os.readlink(f"/proc/{pid}/fd/1")] if os.path.isfile(f"/proc/{pid}/fd/1") else []
@@ -2102,7 +2174,11 @@ class PosixTree:
         return found[1:]
 
 
-NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST_DUMP, NLMSG_DONE, TCP_LISTEN = 4, 20, 0x301, 3, 10
+NETLINK_SOCK_DIAG = 4
+SOCK_DIAG_BY_FAMILY = 20
+NLM_F_REQUEST_DUMP = 0x301
+NLMSG_DONE = 3
+TCP_LISTEN = 10
 
 
 def linux_listening_sockets() -> list[tuple[int, bytes, int]]:
@@ -2141,7 +2217,9 @@ def posix_listeners() -> list[Listener] | None:
         return [Listener(port, host_of(address), 0, inode) for port, address, inode in linux_listening_sockets()]
     # lsof shows only our user's sockets. We do not connect to find others: that uses up a debugger's one accept.
     # -b keeps it from stalling on a network mount.
-    found, fields, lines = [], {}, ask_system(["lsof", "-bnPw", "-iTCP", "-sTCP:LISTEN", "-Fptn"])
+    found = []
+    fields = {}
+    lines = ask_system(["lsof", "-bnPw", "-iTCP", "-sTCP:LISTEN", "-Fptn"])
     for line in map(bytes.decode, lines or ()):
         fields[line[:1]] = line[1:]
         host, _, number = line[1:].rpartition(":")
@@ -2173,9 +2251,16 @@ def address_of(listener: Listener) -> str:
     return "127.0.0.1" if listener.host in ("0.0.0.0", "::") else listener.host
 
 
-CREATE_SUSPENDED, CREATE_NO_WINDOW, PROCESS_QUERY_LIMITED_INFORMATION = 0x4, 0x08000000, 0x1000
-JOB_ACCOUNTING, JOB_PROCESS_ID_LIST, JOB_EXTENDED_LIMITS, JOB_KILL_ON_CLOSE = 1, 3, 9, 0x2000
-WINDOWS_AF_INET, WINDOWS_AF_INET6, TCP_TABLE_OWNER_PID_LISTENER = 2, 23, 3
+CREATE_SUSPENDED = 0x4
+CREATE_NO_WINDOW = 0x08000000
+PROCESS_QUERY_LIMITED_INFORMATION = 0x1000
+JOB_ACCOUNTING = 1
+JOB_PROCESS_ID_LIST = 3
+JOB_EXTENDED_LIMITS = 9
+JOB_KILL_ON_CLOSE = 0x2000
+WINDOWS_AF_INET = 2
+WINDOWS_AF_INET6 = 23
+TCP_TABLE_OWNER_PID_LISTENER = 3
 
 
 def windows_api(library: str = "kernel32") -> Any:
@@ -2190,7 +2275,8 @@ def windows_pipe() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def windows_program(pid: int) -> str:
-    kernel, path = windows_api(), ctypes.create_unicode_buffer(1024)
+    kernel = windows_api()
+    path = ctypes.create_unicode_buffer(1024)
     process = kernel.OpenProcess(PROCESS_QUERY_LIMITED_INFORMATION, False, pid)
     kernel.QueryFullProcessImageNameW(process, 0, path, ctypes.byref(ctypes.c_ulong(len(path))))
     kernel.CloseHandle(process)
@@ -2232,7 +2318,8 @@ class WindowsTree:
     def __init__(self, spec: Spec, stop_timeout: float) -> None:
         if spec.pty:
             raise OSError("pty is not available on Windows; start it without")
-        env, kernel = spec.environment(), windows_api()
+        env = spec.environment()
+        kernel = windows_api()
         program, line = windows_command(spec, env)
         self.output, far_end = windows_pipe()
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": far_end, "stderr": subprocess.STDOUT}
@@ -2242,11 +2329,13 @@ class WindowsTree:
                 line, executable=program, cwd=spec.workdir, env=env, bufsize=0, creationflags=flags, **streams
             )
         self.input: Any = self.leader.stdin
-        self.stop_timeout, self.stop_asked = stop_timeout, False
+        self.stop_timeout = stop_timeout
+        self.stop_asked = False
         self.decided = threading.Event()  # it is to begin, or to stop
         self.changed = threading.Event()  # the leader has exited, or a stop was asked for
         self.queue: queue.Queue[Event] = queue.Queue(1)
-        self.job, self.handle = kernel.CreateJobObjectW(None, None), int(vars(self.leader)["_handle"])
+        self.job = kernel.CreateJobObjectW(None, None)
+        self.handle = int(vars(self.leader)["_handle"])
         limits = struct.pack("16xI", JOB_KILL_ON_CLOSE).ljust(144 if sys.maxsize > 2**32 else 112, b"\0")
         limited = kernel.SetInformationJobObject(self.job, JOB_EXTENDED_LIMITS, limits, len(limits))
         if not limited or not kernel.AssignProcessToJobObject(self.job, self.handle):
@@ -2280,7 +2369,8 @@ class WindowsTree:
 
     def watch(self, reader: threading.Thread) -> None:
         self.changed.wait()
-        code, force_at = None, NEVER
+        code = None
+        force_at = NEVER
         time.sleep(STOP_POLL / 2)  # for its last output to be read
         while pids := self.pids():
             if code is None and (code := self.leader.poll()) is not None:
@@ -2342,7 +2432,8 @@ class WindowsTree:
 
 
 def windows_listeners() -> list[Listener]:
-    found, table = [], ctypes.create_string_buffer(MIB // 4)
+    found = []
+    table = ctypes.create_string_buffer(MIB // 4)
     get_table = windows_api("iphlpapi").GetExtendedTcpTable
     for family, layout in ((WINDOWS_AF_INET, "=4x4s2s10xI"), (WINDOWS_AF_INET6, "=16s4x2s30xI")):
         room = ctypes.byref(ctypes.c_ulong(len(table)))
@@ -2391,7 +2482,8 @@ def time_limit(seconds: float) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, seconds)
             undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
         elif sys.maxsize > 2**32:  # only there can a system timer call Python's C API directly
-            timer, interrupt = ctypes.c_void_p(), ctypes.pythonapi.PyErr_SetInterrupt
+            timer = ctypes.c_void_p()
+            interrupt = ctypes.pythonapi.PyErr_SetInterrupt
             undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, expire))
             windows_api().CreateTimerQueueTimer(ctypes.byref(timer), None, interrupt, None, int(seconds * 1000), 0, 0)
             undo.callback(windows_api().DeleteTimerQueueTimer, None, timer, ctypes.c_void_p(-1))
@@ -2569,7 +2661,8 @@ def http_get(listener: Listener, url: Url, timeout: float) -> Answer:
                 import ssl
 
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # dev servers sign their own
+                context.check_hostname = False
+                context.verify_mode = ssl.CERT_NONE  # dev servers sign their own
                 link = stack.enter_context(context.wrap_socket(link, server_hostname=url.host.strip("[]")))
             link.sendall(f"GET {url.path} HTTP/1.1\r\n{headers}\r\n".encode())
         except OSError as error:
@@ -2589,12 +2682,14 @@ def read_answer(link: socket.socket) -> Answer:
                 response.begin()
         except (OSError, HTTPException) as error:
             return Answer(problem="hung up" if isinstance(error, OSError) else "not HTTP")
-        data, deadline = bytearray(), time.monotonic() + BODY_TIMEOUT
+        data = bytearray()
+        deadline = time.monotonic() + BODY_TIMEOUT
         link.settimeout(BODY_TIMEOUT)
         with suppress(OSError, HTTPException):
             while len(data) < MAX_ANSWER_BYTES and time.monotonic() < deadline and (piece := response.read1(65536)):
                 data += piece
-    body, is_page = data[:65536].decode(errors="replace"), "html" in response.headers.get_content_type()
+    body = data[:65536].decode(errors="replace")
+    is_page = "html" in response.headers.get_content_type()
     if is_page:  # its text, since the start of its markup tells nothing
         body = html.unescape(re.sub(r"(?is)<(style|script)\b.*?(?:</\1>|$)|<[^<>]*>", " ", body))
     return Answer(response.status, "", response.headers.get("location", ""), body, is_page)
@@ -2622,9 +2717,9 @@ def runtimes_of(names: Iterable[str]) -> frozenset[str]:
 
 def repository_of(folder: str) -> str:
     while not os.path.exists(os.path.join(folder, ".git")):
-        folder, child = os.path.dirname(folder), folder
-        if folder == child:
+        if folder == os.path.dirname(folder):
             return ""
+        folder = os.path.dirname(folder)
     return folder
 
 
@@ -2642,7 +2737,8 @@ class Files:
 
     def look(self, workdirs: dict[str, float]) -> tuple[dict[str, float], list[str]]:
         """Given since when each workdir is in use: the edits with their times, and the workdirs not seen whole."""
-        self.began, self.room = time.monotonic(), MAX_FILES
+        self.began = time.monotonic()
+        self.room = MAX_FILES
         self.edits: dict[str, float] = {}
         self.seen: set[str] = set()
         tops = {repository_of(workdir): since for workdir, since in workdirs.items()}
@@ -2652,7 +2748,8 @@ class Files:
             self.walk(top, tops[top], REPOSITORY_TIME)
         roots = tuple(filter(None, (*workdirs, *tops)))
         self.folders = {folder: known for folder, known in self.folders.items() if folder.startswith(roots)}
-        offset, edits = time.monotonic() - time.time(), {}
+        offset = time.monotonic() - time.time()
+        edits = {}
         alike: Counter[tuple[str, str]] = Counter()
         for path in sorted(self.edits, key=self.edits.__getitem__, reverse=True):
             kind = (os.path.splitext(path)[1], next(filter(path.startswith, inner_first), ""))
@@ -2675,7 +2772,8 @@ class Files:
     def walk(self, root: str, since: float, seconds: float) -> bool:
         waiting = deque([(root, since, False)])
         while waiting and self.room > 0 and time.monotonic() < self.began + seconds:
-            (folder, since, is_new), now = waiting.popleft(), time.time()
+            (folder, since, is_new) = waiting.popleft()
+            now = time.time()
             if folder in self.seen:
                 continue
             self.seen.add(folder)
@@ -2688,7 +2786,8 @@ class Files:
             # In a folder that no look has reached before, a file's own time must tell.
             guess = {} if is_new else {name: x for name, x in new.items() if not (x and since < x[0] <= now)}
             old, since, _ = self.folders.get(folder, Folder(guess, since))
-            self.folders[folder], self.room = Folder(new, now, runtimes_of(new)), self.room - len(new)
+            self.folders[folder] = Folder(new, now, runtimes_of(new))
+            self.room = self.room - len(new)
             for name in {name for name, _ in old.items() ^ new.items()}:
                 self.note(os.path.join(folder, name), new.get(name, old.get(name)), since)
             waiting += [(os.path.join(folder, name), since, name not in old) for name in new if not new[name]]
@@ -2727,9 +2826,11 @@ class Task:
             if not self.done:
                 next(self.steps)
         except StopIteration as stop:
-            self.done, self.result = True, stop.value
+            self.done = True
+            self.result = stop.value
         except Exception as error:
-            self.done, self.error = True, error
+            self.done = True
+            self.error = error
         return self.done
 
     def outcome(self) -> Any:
@@ -2846,7 +2947,9 @@ class LogFile:
     """A daemon's raw output on disk, for a person to follow. Trouble here never reaches the daemon."""
 
     def __init__(self, folder: str, name: str) -> None:
-        self.folder, self.name, self.path = folder, name, ""
+        self.folder = folder
+        self.name = name
+        self.path = ""
         self.file: IO[bytes] | None = None
         self.problem: str | None = None  # the first one
 
@@ -2860,7 +2963,8 @@ class LogFile:
             try:
                 os.makedirs(self.folder, 0o700, exist_ok=True)
                 path = f"{stem}{suffix}.log"
-                self.file, self.path = open_private(path), path
+                self.file = open_private(path)
+                self.path = path
                 return
             except OSError as error:
                 failure = error
@@ -2878,7 +2982,8 @@ class LogFile:
             self.problem = self.problem or error.strerror
 
     def close(self) -> None:
-        file, self.file = self.file, None
+        file = self.file
+        self.file = None
         with suppress(OSError):
             if file:
                 file.close()
@@ -2923,8 +3028,12 @@ class Daemon:
     """One run of a command. A restart makes a new one, which takes over the `Output`."""
 
     def __init__(self, name: str, spec: Spec, asked: Json, output: Output, registry: Registry) -> None:
-        self.name, self.spec, self.output, self.file = name, spec, output, LogFile(registry.log_dir, name)
-        self.registry, self.asked = registry, asked  # the conditions of its start, which a restart repeats
+        self.name = name
+        self.spec = spec
+        self.output = output
+        self.file = LogFile(registry.log_dir, name)
+        self.registry = registry
+        self.asked = asked  # the conditions of its start, which a restart repeats
         self.tree = Tree(spec, registry.stop_timeout)
         self.state = State.PREPARING
         self.changed_at = time.monotonic()  # when it started, and later when it ended
@@ -2945,10 +3054,12 @@ class Daemon:
         self.match: tuple[Pattern[str], Line] | None = None  # the latest, for a start that is repeated
         self.busy_ports: set[int] = set()  # taken before this run began, and ever since
         self.accepted: list[Listener] = []  # another's (Docker's), on the port that its start named
-        self.folder, self.started_at = os.path.realpath(spec.workdir), time.monotonic()
+        self.folder = os.path.realpath(spec.workdir)
+        self.started_at = time.monotonic()
         self.project = os.path.join(repository_of(self.folder) or self.folder, "")
         self.probes: dict[Url, Probe] = {}  # the latest last
-        self.usage, self.seen_at = Usage(), self.started_at  # as of the latest survey
+        self.usage = Usage()
+        self.seen_at = self.started_at  # as of the latest survey
         self.ports: set[int] = set()  # that it has ever held
         self.home = 0  # the one that answered its start's url
         self.owes_a_port = False  # we have started it after an edit, in place of a server
@@ -2964,7 +3075,8 @@ class Daemon:
         usage = survey.usage_of(self)
         if self.usage.pids and set(usage.pids) - set(self.usage.pids):
             self.output.talk.bear_out(self.seen_at)
-        self.usage, self.seen_at = usage, survey.taken_at
+        self.usage = usage
+        self.seen_at = survey.taken_at
         if survey.look is not Look.PROCESSES and not survey.is_blind:
             self.busy_ports &= {listener.port for listener in survey.listeners}
             self.ports.update(survey.of(self))
@@ -3025,7 +3137,8 @@ class Daemon:
 
     def reads_at_start(self, path: str) -> bool:
         """Whether a file that it may use is one that servers read once, and that their reloaders do not watch."""
-        name, owners = os.path.basename(path), self.registry.files.runtimes_for(path, os.path.dirname(self.folder))
+        name = os.path.basename(path)
+        owners = self.registry.files.runtimes_for(path, os.path.dirname(self.folder))
         is_data = re.fullmatch(DATA_FILE, name) and owners & self.runtimes and not self.output.talk.sites
         return bool(self.is_server and self.runtimes and (is_data or re.fullmatch(ENV_FILE, name)))
 
@@ -3034,7 +3147,9 @@ class Daemon:
 
     def lingering_errors(self) -> list[Error]:
         """Those that stand, and those of a start or a reload that no passing request has followed."""
-        output, start, passed_at = self.output, self.output.talk.round_of(), self.passed_at()
+        output = self.output
+        start = self.output.talk.round_of()
+        passed_at = self.passed_at()
         errors = filter(output.is_of_round, output.errors.sure_after(self.after))
         return [error for error in errors if output.stands(error) or (error.burst is start and error.at > passed_at)]
 
@@ -3074,25 +3189,31 @@ class Daemon:
             return event[taken:]
         kind, *values = event
         if kind == "ready":
-            self.state, self.adopts = State.STARTING, bool(values[0])
+            self.state = State.STARTING
+            self.adopts = bool(values[0])
         elif kind == "started":
-            self.state, self.pid, self.changed_at = State.RUNNING, values[0], time.monotonic()
+            self.state = State.RUNNING
+            self.pid = values[0]
+            self.changed_at = time.monotonic()
             self.output.begin_run(" ".join(self.spec.command), self.spec.restart_on_edit)
             if self.file.folder:
                 self.file.open()
         elif kind == "failed":
-            self.state, self.errno = State.STOPPING, values[0]
+            self.state = State.STOPPING
+            self.errno = values[0]
         elif kind == "forced":
             self.forced = values[0]
         elif kind == "refused":
             self.survivor = values[0]
         elif kind == "lost":
-            self.state, self.keeper_lost = State.STOPPING, True
+            self.state = State.STOPPING
+            self.keeper_lost = True
         elif values:
             self.code = values[0]
             self.state = State.STOPPING if self.code else self.state
         if kind == "gone":
-            self.state, self.changed_at = State.GONE, time.monotonic()
+            self.state = State.GONE
+            self.changed_at = time.monotonic()
             self.tree.close()
             if self.pid:
                 self.handle(b"\n" if self.output.log.lines(self.output.log.total) else b"")
@@ -3107,14 +3228,17 @@ class Daemon:
             yield
 
     def begin(self, busy_ports: set[int]) -> Steps[None]:
-        self.busy_ports, self.after, self.last = busy_ports, self.output.log.total, self.output.log.total
+        self.busy_ports = busy_ports
+        self.after = self.output.log.total
+        self.last = self.output.log.total
         self.started_at = time.monotonic()
         self.tree.begin()
         yield from self.leave(State.STARTING)
 
     def stop(self, asker: object) -> Steps[None]:
         if self.running:
-            self.state, self.stopped_by = State.STOPPING, asker
+            self.state = State.STOPPING
+            self.stopped_by = asker
             self.tree.stop()
         yield from self.leave(State.STOPPING)
 
@@ -3152,10 +3276,12 @@ class Survey:
     """What the daemons' trees are doing and who listens where, at one moment."""
 
     def __init__(self, daemons: list[Daemon], look: Look, earlier: Survey | None = None) -> None:
-        self.taken_at, self.look = time.monotonic(), look
+        self.taken_at = time.monotonic()
+        self.look = look
         # Listeners first, so that no owner of one is too young to be among the processes.
         found = [] if look is Look.PROCESSES else find_listeners()
-        listeners, self.is_blind = found or [], found is None
+        listeners = found or []
+        self.is_blind = found is None
         table = ProcessTable(earlier.pids if earlier else set(), listeners)  # large, so not kept
         self.pids: set[str] = table.pids
         before = earlier.usages if earlier else {}
@@ -3180,7 +3306,8 @@ class Survey:
 
     def has_rival(self, listener: Listener) -> bool:
         """Whether another's socket takes connections meant for it. On macOS, `*:P` can bind beside `127.0.0.1:P`."""
-        hosts, others = (address_of(listener), listener.host), self.not_of(self.owners.get(listener.pid))
+        hosts = (address_of(listener), listener.host)
+        others = self.not_of(self.owners.get(listener.pid))
         return any(other.port == listener.port and other.host in hosts for other in others)
 
 
@@ -3192,7 +3319,8 @@ class Registry:
     """The daemons by name. Starts and stops of one name take turns, so it never has two trees."""
 
     def __init__(self, loop: Loop, options: Json, is_shared: bool) -> None:
-        self.loop, self.is_shared = loop, is_shared
+        self.loop = loop
+        self.is_shared = is_shared
         self.max_lines: int = options.get("max_lines", MAX_LINES)
         self.stop_timeout: float = options.get("stop_timeout", STOP_TIMEOUT)
         self.log_dir: str = options.get("log_dir", "")
@@ -3201,8 +3329,10 @@ class Registry:
         self.replaced: deque[Daemon] = deque(maxlen=MAX_REMEMBERED)  # runs whose end may still be news
         self.surveying: Task | None = None  # the last in line of the surveys that take a thread
         self.wanted: list[Look] = []  # of that one, until it begins
-        self.files, self.looking = Files(), loop.add(loop.until(bool, 0))  # the last in line of the looks for edits
-        self.is_look_waiting, self.looked_at = False, time.monotonic()
+        self.files = Files()
+        self.looking = loop.add(loop.until(bool, 0))  # the last in line of the looks for edits
+        self.is_look_waiting = False
+        self.looked_at = time.monotonic()
         self.edits: dict[str, float] = {}  # when each file was last edited, the latest last
         self.unseen: list[str] = []  # workdirs that the latest look could not cover
         self.told: WeakKeyDictionary[Output, Any] = WeakKeyDictionary()  # the readers', for one that is yet to come
@@ -3228,7 +3358,9 @@ class Registry:
 
     def launch(self, daemon: Daemon, check: Callable[[], None], asker: object) -> Steps[Daemon]:
         """Replace the daemon of that name. All that can fail is tried first, so that a failure costs no healthy run."""
-        name, spec, old = daemon.name, daemon.spec, self.daemons.get(daemon.name)
+        name = daemon.name
+        spec = daemon.spec
+        old = self.daemons.get(daemon.name)
         with ExitStack() as undo:
             undo.callback(daemon.tree.close)
             self.loop.relay(daemon.tree.events(), daemon.handle)
@@ -3253,7 +3385,8 @@ class Registry:
             yield from daemon.stop(asker)
             del self.daemons[name]
             if old:
-                self.daemons[name], old.is_restarting = old, False
+                self.daemons[name] = old
+                old.is_restarting = False
             raise
         self.daemons[name] = daemon
         if old:
@@ -3278,7 +3411,8 @@ class Registry:
 
         def steps() -> Steps[Survey]:
             living = [daemon for daemon in self.daemons.values() if daemon.has_processes]
-            widest, self.wanted = max(self.wanted), []
+            widest = max(self.wanted)
+            self.wanted = []
             return (yield from self.loop.in_thread(partial(Survey, living, widest)))
 
         task = self.surveying if self.surveying and self.wanted else self.loop.add(queued(self.surveying, steps()))
@@ -3292,7 +3426,8 @@ class Registry:
         """Begins at once; the steps only wait for it. Calls that ask while one is under way share the next."""
 
         def steps() -> Steps[None]:
-            self.is_look_waiting, offset = False, time.time() - time.monotonic()
+            self.is_look_waiting = False
+            offset = time.time() - time.monotonic()
             daemons = sorted((d for d in self.daemons.values() if d.listed), key=lambda d: -d.output.born_at)
             workdirs = {daemon.folder: daemon.output.born_at + offset for daemon in daemons}
             self.unseen = list(workdirs)
@@ -3304,7 +3439,8 @@ class Registry:
                     daemon.output.learn_of(list(edits.values()))
 
         if not self.is_look_waiting:
-            self.is_look_waiting, self.looking = True, self.loop.add(queued(self.looking, steps()))
+            self.is_look_waiting = True
+            self.looking = self.loop.add(queued(self.looking, steps()))
         return self.loop.until(partial(getattr, self.looking, "done"), 2 * LOOK_TIMEOUT)
 
     def forget_old(self) -> None:
@@ -3338,7 +3474,8 @@ def needed_words(pattern: Pattern[str]) -> list[str]:
     """Every match holds one of these, in lower case. One of them is empty where we cannot tell."""
     if pattern.flags & re.VERBOSE or re.search(r"\\[xuUN\d]|\(\?#", pattern.pattern):
         return [""]
-    text, count = re.sub(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]", ".", pattern.pattern), 1
+    text = re.sub(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]", ".", pattern.pattern)
+    count = 1
     text = re.sub(r"^\((?:\?:)?(?!\?)([^()]*)\)$", r"\1", text)
     while count:
         text, count = re.subn(r"\([^()]*\)", ".", text)
@@ -3365,9 +3502,12 @@ class Watch:
     """One call's surveys. Nothing announces a listener or an idle process, so this is the one thing that we poll."""
 
     def __init__(self, registry: Registry, daemons: list[Daemon], timeout: float) -> None:
-        self.registry, self.loop, self.daemons = registry, registry.loop, daemons
+        self.registry = registry
+        self.loop = registry.loop
+        self.daemons = daemons
         self.began = self.look_at = time.monotonic()
-        self.deadline, self.listens_until = self.began + timeout, self.began + LISTEN_TIME
+        self.deadline = self.began + timeout
+        self.listens_until = self.began + LISTEN_TIME
         self.survey = Survey([], Look.PROCESSES)  # the latest
         self.surveys: deque[Survey] = deque()  # just enough to span `BUSY_SPAN`
         self.is_fresh = False  # whether the latest has only just come in
@@ -3383,7 +3523,9 @@ class Watch:
     def take_in(self) -> None:
         self.is_fresh = bool(self.looking and self.looking.done)
         if self.looking and self.is_fresh:
-            self.survey, self.looking, now = self.looking.outcome(), None, time.monotonic()
+            self.survey = self.looking.outcome()
+            self.looking = None
+            now = time.monotonic()
             self.surveys.append(self.survey)
             while len(self.surveys) > 2 and self.surveys[1].taken_at <= self.survey.taken_at - BUSY_SPAN:
                 self.surveys.popleft()
@@ -3405,7 +3547,8 @@ class Watch:
 
     def is_resting(self, daemon: Daemon, since: float) -> bool:
         """Whether its tree has done nothing at all for `REST_TIME`, all of that after `since`."""
-        latest, span = self.survey.usage_of(daemon), self.survey.taken_at - REST_TIME
+        latest = self.survey.usage_of(daemon)
+        span = self.survey.taken_at - REST_TIME
         earlier = [survey for survey in self.surveys if since <= survey.taken_at <= span]
         return bool(earlier) and earlier[-1].usage_of(daemon) == latest and not latest.is_runnable
 
@@ -3467,9 +3610,16 @@ class Facts:
     """What one wait knows of one daemon."""
 
     def __init__(self, watch: Watch, daemon: Daemon, baseline: Baseline, asked: Json, call: Call = Call.WAIT) -> None:
-        self.watch, self.loop, self.daemon, self.output = watch, watch.loop, daemon, daemon.output
-        self.baseline, self.asked, self.call, self.found = baseline, asked, call, Findings()
-        self.is_start, self.is_launch = call in (Call.START, Call.LAUNCH), call is Call.LAUNCH
+        self.watch = watch
+        self.loop = watch.loop
+        self.daemon = daemon
+        self.output = daemon.output
+        self.baseline = baseline
+        self.asked = asked
+        self.call = call
+        self.found = Findings()
+        self.is_start = call in (Call.START, Call.LAUNCH)
+        self.is_launch = call is Call.LAUNCH
         self.gives_up_at = watch.began + BUSY_TIMEOUT
 
     @property
@@ -3503,7 +3653,8 @@ class Facts:
 
     def new_errors(self) -> list[Error]:
         """Those that can end a wait: not the steady repeats of an earlier one."""
-        errors, after = self.baseline.new_errors(self.output), self.baseline.after
+        errors = self.baseline.new_errors(self.output)
+        after = self.baseline.after
         return [error for error in errors if error.first_seen > after or not self.talk.is_routine(error.headline.text)]
 
     def ports(self) -> list[int]:
@@ -3511,7 +3662,8 @@ class Facts:
 
     def has_output(self) -> bool:
         """Anything new, access lines aside."""
-        (after, prompt, *_), entries = self.baseline, reversed(self.output.entries.values())
+        (after, prompt, *_) = self.baseline
+        entries = reversed(self.output.entries.values())
         new = (entry for entry in takewhile(lambda entry: entry.number > after, entries) if entry[:2] != prompt)
         return any(entry.text and (entry.shape.is_fault or "request" not in entry.shape.tags) for entry in new)
 
@@ -3548,7 +3700,9 @@ class Result(NamedTuple):
 
     def contested_ports(self) -> set[int]:
         """The port that was asked for, or that the daemon failed over, if someone else may have it."""
-        log, spec, port = self.daemon.output.log, self.daemon.spec, self.asked.get("port") or self.found.url_port
+        log = self.daemon.output.log
+        spec = self.daemon.spec
+        port = self.asked.get("port") or self.found.url_port
         ports = {port} if port and (self.outcome.is_failure or self.found.foreign) else set()
         ports.update({other.port for other in self.survey.not_of(self.daemon)} & set(self.survey.of(self.daemon)))
         if self.outcome in (Outcome.ENDED, Outcome.ERRORS, Outcome.MATCHED_ERROR):
@@ -3569,7 +3723,10 @@ class Condition:
     wants_ports = wants_others = False  # what its surveys must cover, besides the daemon's processes
 
     def __init__(self, facts: Facts) -> None:
-        self.facts, self.watch, self.daemon, self.output = facts, facts.watch, facts.daemon, facts.output
+        self.facts = facts
+        self.watch = facts.watch
+        self.daemon = facts.daemon
+        self.output = facts.output
         self.found = facts.found
 
     def check(self) -> Outcome:
@@ -3589,18 +3746,22 @@ class Matches(Condition):
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self.pattern: Pattern[str] = facts.asked[self.name]
-        self.after, self.words = facts.baseline.after, needed_words(self.pattern)
+        self.after = facts.baseline.after
+        self.words = needed_words(self.pattern)
         self.pieces = -1  # how much output there had been at the last look
-        self.matched_at, self.is_final = NEVER, False
+        self.matched_at = NEVER
+        self.is_final = False
         if facts.is_start and self.daemon.match and self.daemon.match[0] == self.pattern:
             self.found.match = self.daemon.match[1]  # it may have left the buffer
-            self.matched_at, self.is_final = 0, True
+            self.matched_at = 0
+            self.is_final = True
         self.output.waiters += 1
 
     def close(self) -> None:
         self.output.waiters -= 1
         if not self.found.match:
-            log, last = self.output.log, self.facts.baseline.after
+            log = self.output.log
+            last = self.facts.baseline.after
             with suppress(Runaway):
                 self.found.earlier_match = self.newest(log.lines(log.within_reach(self.daemon.after, last), last))[0]
 
@@ -3613,11 +3774,15 @@ class Matches(Condition):
         return lines[found[-1]] if found else (0, "")
 
     def search(self) -> None:
-        log, is_first, self.pieces = self.output.log, self.pieces < 0, self.output.pieces
+        log = self.output.log
+        is_first = self.pieces < 0
+        self.pieces = self.output.pieces
         match = self.newest(log.lines(self.after) if is_first else [x for x in self.output.fresh if x[0] > self.after])
         self.after = max(self.after, log.total, match[0])
         if match[0]:
-            self.found.match, self.matched_at, self.daemon.match = match, time.monotonic(), (self.pattern, match)
+            self.found.match = match
+            self.matched_at = time.monotonic()
+            self.daemon.match = (self.pattern, match)
             self.found.match_is_old = is_first and not self.facts.is_start
             start = self.latest_start(match)
             has_reloaded = start is not self.facts.talk.first and start.number > self.facts.baseline.after
@@ -3627,7 +3792,8 @@ class Matches(Condition):
         return self.facts.talk.latest_start(self.output.entries.get(match[0], Entry(0)).program)
 
     def check(self) -> Outcome:
-        facts, found = self.facts, self.found
+        facts = self.facts
+        found = self.found
         if self.pieces != self.output.pieces and not self.is_final:
             self.search()
         if not found.match:
@@ -3666,11 +3832,13 @@ class Matches(Condition):
 
 
 class PortOpen(Condition):
-    name, wants_ports = "port", True
+    name = "port"
+    wants_ports = True
     wants_others = True  # another of our daemons on the port must not pass for Docker
 
     def check(self) -> Outcome:
-        port, survey = self.facts.asked[self.name], self.watch.survey
+        port = self.facts.asked[self.name]
+        survey = self.watch.survey
         # One that was free, and has opened under an owner that is none of our daemons, counts: Docker's does.
         holders = {survey.owners.get(listener.pid) for listener in survey.on(port)}
         foreign = survey.on(port) if holders == {None} and port not in self.daemon.busy_ports else []
@@ -3679,7 +3847,8 @@ class PortOpen(Condition):
             self.daemon.accepted = self.daemon.accepted or foreign
         if foreign or self.daemon in holders:
             return Outcome.MET
-        outcome, has_settled = self.facts.closed(), self.facts.has_lasted(ERROR_SILENCE)
+        outcome = self.facts.closed()
+        has_settled = self.facts.has_lasted(ERROR_SILENCE)
         is_taken = holders and survey.of(self.daemon) and has_settled and self.facts.is_idle_for(ERROR_SILENCE)
         return Outcome.PORT_TAKEN if is_taken and outcome is Outcome.UNMET else outcome
 
@@ -3699,7 +3868,8 @@ class Listens(Condition):
 class Opens(Condition):
     """For a restart whose request must wait until the other daemons have settled too."""
 
-    name, wants_ports = "url", True
+    name = "url"
+    wants_ports = True
 
     def check(self) -> Outcome:
         return Outcome.MET if self.facts.ports() or self.daemon.asked.get("port") else self.facts.unmet()
@@ -3711,38 +3881,45 @@ class Loads(Condition):
     open_since = NEVER
 
     def check(self) -> Outcome:
-        facts, survey = self.facts, self.watch.survey
+        facts = self.facts
+        survey = self.watch.survey
         may_fail = facts.new_errors() and not facts.is_idle_for(TRACE_DELAY)  # a master is slow to drop its worker
         if not survey.of(self.daemon):
             if may_fail and self.open_since < NEVER and not facts.loop.reached(self.open_since + LOAD_TIMEOUT):
                 return Outcome.HOLDING  # and it closes its port before it exits
             self.open_since = NEVER
             return Outcome.MET
-        self.wants_ports, self.open_since = True, min(self.open_since, survey.taken_at)
+        self.wants_ports = True
+        self.open_since = min(self.open_since, survey.taken_at)
         has_loaded = self.watch.is_resting(self.daemon, self.open_since) and not may_fail
         is_over = (has_loaded and not facts.is_reloading()) or facts.loop.reached(self.open_since + LOAD_TIMEOUT)
         return Outcome.MET if is_over else Outcome.HOLDING
 
     def objection(self) -> Outcome | None:
-        errors, log = self.output.errors.sure_after(self.daemon.after), self.output.log
+        errors = self.output.errors.sure_after(self.daemon.after)
+        log = self.output.log
         last = max((error.last for error in errors if error.is_traced), default=-ROWS)
         is_last_word = last > log.total - ROWS and not any(text for _, text in log.lines(last))
         return Outcome.CRASHED if is_last_word and self.facts.is_launch and self.watch.survey.of(self.daemon) else None
 
 
 class Answers(Condition):
-    name, wants_ports = "url", True
+    name = "url"
+    wants_ports = True
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self.url: Url = facts.asked[self.name]
         self.request: Task | None = None
-        self.first_try_at, self.answered_at = NEVER, -NEVER
-        self.hangups, self.has_rested = 0, False
+        self.first_try_at = NEVER
+        self.answered_at = -NEVER
+        self.hangups = 0
+        self.has_rested = False
         self.after = self.output.log.total  # the last line before the latest try
 
     def port(self) -> int:
-        own, named = self.facts.ports(), self.url.port or self.facts.asked.get("port")
+        own = self.facts.ports()
+        named = self.url.port or self.facts.asked.get("port")
         accepted = [listener.port for listener in self.daemon.accepted]
         announced = [*(site.port for site in self.facts.talk.sites.values()), *self.facts.talk.schemes]
         likely = [port for port in (self.daemon.asked.get("port"), *announced) if port in own]
@@ -3759,20 +3936,26 @@ class Answers(Condition):
     def send(self, listener: Listener) -> None:
         is_secure = self.facts.talk.schemes.get(listener.port) == "https"
         url = self.url._replace(scheme=self.url.scheme or ("https" if is_secure else "http"))
-        self.first_try_at, self.after = min(self.first_try_at, time.monotonic()), self.output.log.total
+        self.first_try_at = min(self.first_try_at, time.monotonic())
+        self.after = self.output.log.total
         get = partial(http_get, listener, url, max(self.watch.deadline - time.monotonic(), 0) + BODY_TIMEOUT)
         self.request = self.facts.loop.add(self.facts.loop.in_thread(get))
 
     def check(self) -> Outcome:
-        facts, found, port = self.facts, self.found, self.port()
+        facts = self.facts
+        found = self.found
+        port = self.port()
         if port != found.url_port and facts.talk.schemes.get(found.url_port) == "debugger":  # as it has only now said
             found.answer = self.request = None
         if self.request and self.request.done:
-            found.answer, self.request, self.answered_at = self.request.outcome(), None, time.monotonic()
+            found.answer = self.request.outcome()
+            self.request = None
+            self.answered_at = time.monotonic()
             self.hangups += found.answer is not None and found.answer.problem == "hung up" and not self.daemon.accepted
         if found.answer and (found.answer.is_final or self.hangups >= MAX_HANGUPS):
             return self.read_on(found.answer)
-        found.url_port, listener = port, self.listener(port)
+        found.url_port = port
+        listener = self.listener(port)
         if not listener:
             is_taken = self.watch.survey.on(port) and facts.has_lasted(ERROR_SILENCE) and facts.is_settled()
             return Outcome.PORT_TAKEN if is_taken else facts.closed() if self.watch.surveys else Outcome.UNMET
@@ -3805,14 +3988,18 @@ class Answers(Condition):
 
     def close(self) -> None:
         """Remember how it went, unless that tells nothing of the app."""
-        daemon, output, answer, logged = self.daemon, self.output, self.found.answer, self.logged()
+        daemon = self.daemon
+        output = self.output
+        answer = self.found.answer
+        logged = self.logged()
         if answer and (answer.status or logged):
             self.remember(answer, logged)
             output.note_status("GET", self.url.bare_path, answer.status or 500)
             daemon.home = daemon.home or (self.found.url_port if self.facts.is_start and not self.url.port else 0)
 
     def remember(self, answer: Answer, logged: list[Error]) -> None:
-        probes, output = self.daemon.probes, self.output
+        probes = self.daemon.probes
+        output = self.output
         output.answered.append(range(self.after + 1, output.log.total + 1))
         errors = [error for error in logged if not output.talk.is_routine(error.headline.text)]
         earlier = probes.get(self.url)
@@ -3824,10 +4011,12 @@ class Answers(Condition):
 class Repeats(Answers):
     """The same, of a daemon that has settled: no answer is an answer too."""
 
-    busy_at, is_over = -NEVER, False
+    busy_at = -NEVER
+    is_over = False
 
     def check(self) -> Outcome:
-        outcome, patience = super().check(), ERROR_SILENCE
+        outcome = super().check()
+        patience = ERROR_SILENCE
         if self.request:  # a reloader holds the port of an app that has crashed, and nobody accepts
             patience = CRASHED_TIMEOUT if self.facts.closed() is Outcome.ERRORS else ANSWER_TIMEOUT
         if self.watch.is_busy(self.daemon):
@@ -3917,7 +4106,9 @@ class Wait:
             return Outcome.RUNAWAY
 
     def outcome(self, is_late: bool) -> Outcome | None:
-        facts, daemon, worst = self.facts, self.facts.daemon, max(self.states, default=Outcome.MET)
+        facts = self.facts
+        daemon = self.facts.daemon
+        worst = max(self.states, default=Outcome.MET)
         if not daemon.running and worst is not Outcome.RUNAWAY:
             has_failed = self.unmet or daemon.failed
             return Outcome.STOPPED if daemon.stop_asked else Outcome.ENDED if has_failed else Outcome.FINISHED
@@ -3933,7 +4124,8 @@ class Wait:
         return Outcome.UNCHANGED if Outcome.UNMET in self.states else Outcome.MET
 
     def result(self, outcome: Outcome) -> Result:
-        facts, seconds = self.facts, time.monotonic() - self.facts.watch.began
+        facts = self.facts
+        seconds = time.monotonic() - self.facts.watch.began
         facts.found.errors = facts.baseline.new_errors(facts.output)
         if facts.call is Call.WAIT:
             facts.found.possible = [e for e in facts.output.errors.after(facts.baseline.after) if not e.is_sure]
@@ -3945,7 +4137,8 @@ class Wait:
 
 def run_waits(watch: Watch, waits: list[Wait]) -> Steps[list[Result]]:
     """Wait until all are decided at once, and still are after a fresh look: a reloader may have closed its port."""
-    conditions, decided_at = [condition for wait in waits for condition in wait.conditions], NEVER
+    conditions = [condition for wait in waits for condition in wait.conditions]
+    decided_at = NEVER
     with ExitStack() as stack:
         for condition in conditions:
             stack.callback(condition.close)
@@ -4022,7 +4215,8 @@ def next_pages(daemon: Daemon, registry: Registry) -> list[str]:
 def vite_files(daemon: Daemon, edits: dict[str, float]) -> dict[str, float]:
     """Since when each is in doubt. Vite logs an error once, and `/` is 200 whatever is broken."""
     text = "\n".join(entry.text for entry in daemon.output.entries.values() if entry.number > daemon.after)
-    modules, files = tuple(re.findall(VITE_MODULE, text)), {}
+    modules = tuple(re.findall(VITE_MODULE, text))
+    files = {}
     for path, at in daemon.since_start(edits).items():
         if re.match(VITE_COMPONENT, daemon.below(path)) or path.replace(os.sep, "/").endswith(modules):
             files[path] = at
@@ -4066,9 +4260,11 @@ def repeat_requests(registry: Registry, daemon: Daemon, deadline: float) -> Step
 
 def settle(registry: Registry, baselines: dict[Daemon, Baseline], began: float, deadline: float) -> Steps[set[Daemon]]:
     """Wait until the daemons have settled, and make their requests. Returns those that are still busy."""
-    waited, loop = [daemon for daemon in baselines if daemon.spec.restart_on_edit or not daemon.is_job], registry.loop
+    waited = [daemon for daemon in baselines if daemon.spec.restart_on_edit or not daemon.is_job]
+    loop = registry.loop
     seconds = deadline - time.monotonic()  # one that never settles must leave some for the others' requests
-    watch, waits = Watch(registry, waited, seconds - min(seconds / 5, ANSWER_TIMEOUT)), []
+    watch = Watch(registry, waited, seconds - min(seconds / 5, ANSWER_TIMEOUT))
+    waits = []
     # They have been heard since the call began, all through the look for edits. Their work is measured only from now.
     heard_since = max([began, *(daemon.started_at for daemon in waited)])
     watch.listens_until = max(heard_since + LISTEN_TIME, watch.began + 2 * BUSY_SPAN)
@@ -4118,7 +4314,10 @@ class Faults:
     """What speaks against a daemon, for one client."""
 
     def __init__(self, daemon: Daemon, baseline: Baseline) -> None:
-        self.daemon, self.output, self.talk, self.baseline = daemon, daemon.output, daemon.output.talk, baseline
+        self.daemon = daemon
+        self.output = daemon.output
+        self.talk = daemon.output.talk
+        self.baseline = baseline
         self.requests = {url: probe for url, probe in daemon.probes.items() if probe.has_failed}
         self.new, self.old = self.split(self.standing())
         unshown = baseline._replace(after=daemon.after).new_errors(self.output)
@@ -4128,7 +4327,8 @@ class Faults:
         return bool(self.daemon.failed or self.requests or self.new or self.old or self.events)
 
     def standing(self) -> list[Error]:
-        output, daemon = self.output, self.daemon
+        output = self.output
+        daemon = self.daemon
         errors = output.errors.occurrences(daemon.after)
         has_quit = not (daemon.running or daemon.stop_asked or daemon.is_job) and (daemon.ports or self.talk.is_watcher)
         if daemon.failed or has_quit:  # a job's errors, or those that a server ended with, whatever its exit code
@@ -4154,10 +4354,13 @@ class Faults:
         """Into those that are new, and those that were shown or that the round before had too."""
         starts = {self.talk.round_of(error.origin.program) for error in errors}
         # One batch of edits can set off two rounds, and what the first of them broke is new as well.
-        book, edited_at = self.output.errors, next((x for x in self.talk.saves if x > self.baseline.looked_at), NEVER)
+        book = self.output.errors
+        edited_at = next((x for x in self.talk.saves if x > self.baseline.looked_at), NEVER)
         every = [error for error in book.occurrences(0) if book.born.get(error.identity, -NEVER) < edited_at]
         earlier = [e for e in every if any(start.previous <= e.origin.number < start.number for start in starts)]
-        left, unmoved, old = Counter(e.identity for e in earlier), {e.headline.message for e in earlier}, set()
+        left = Counter(e.identity for e in earlier)
+        unmoved = {e.headline.message for e in earlier}
+        old = set()
         for error in sorted(errors, key=lambda error: error.headline.message not in unmoved):
             left[error.identity] -= 1
             if left[error.identity] >= 0 or error.cause in self.baseline.causes:
@@ -4174,7 +4377,8 @@ class Faults:
 
     def have_come_from(self, edits: dict[str, float], since: float) -> bool:
         """Whether one is later than that time and the last verdict, and is not just as it was before any edit."""
-        daemon, told_at = self.daemon, max(since, self.baseline.judged_at)
+        daemon = self.daemon
+        told_at = max(since, self.baseline.judged_at)
         edited = {path: at for path, at in edits.items() if at > since}
         if daemon.failed and daemon.changed_at < min((at for at in edited.values() if at > told_at), default=told_at):
             return False
@@ -4189,7 +4393,10 @@ class Review:
     """The state of one daemon for one client, and what it rests on."""
 
     def __init__(self, daemon: Daemon, edits: dict[str, float], baseline: Baseline, is_busy: bool = False) -> None:
-        self.daemon, self.output, self.talk, self.edits = daemon, daemon.output, daemon.output.talk, edits
+        self.daemon = daemon
+        self.output = daemon.output
+        self.talk = daemon.output.talk
+        self.edits = edits
         self.baseline = baseline._replace(after=max(baseline.after, daemon.after))
         self.told_at = max(baseline.judged_at, self.output.born_at)
         self.untold = {path: at for path, at in edits.items() if at > max(baseline.looked_at, self.output.born_at)}
@@ -4206,7 +4413,8 @@ class Review:
         return any(at > since and (not route or route.has(path)) for path, at in self.output.served.items())
 
     def doubts(self) -> Iterator[tuple[Doubt | None, str]]:
-        daemon, edits = self.daemon, self.daemon.since_start(self.edits)
+        daemon = self.daemon
+        edits = self.daemon.since_start(self.edits)
         if daemon.needs_restart(edits):
             yield Doubt.NOT_RESTARTED, ""
         if daemon.running and not daemon.is_job:
@@ -4214,7 +4422,8 @@ class Review:
             yield from self.doubts_of_talk()
 
     def doubts_of_edits(self, edits: dict[str, float]) -> Iterator[tuple[Doubt, str]]:
-        daemon, talk = self.daemon, self.talk
+        daemon = self.daemon
+        talk = self.talk
         used = list(filter(daemon.may_use, reversed(edits)))
         for path in used:
             is_unread = edits[path] > talk.round_of().at + SAVE_SLACK and daemon.reads_at_start(path)
@@ -4229,7 +4438,8 @@ class Review:
                 yield Doubt.NO_ROUTE, route.name
 
     def doubts_of_talk(self) -> Iterator[tuple[Doubt, str]]:
-        daemon, talk = self.daemon, self.talk
+        daemon = self.daemon
+        talk = self.talk
         for reload in talk.reloads.values():
             if talk.round_of(reload.program) is reload and reload.at > max(self.told_at, daemon.passed_at()):
                 yield Doubt.NO_RESULT, ""
@@ -4250,7 +4460,8 @@ class Review:
 
     def is_fresh(self, since: float, paths: Iterable[str]) -> bool:
         """Whether it has since rebuilt, or been restarted or asked for a page after an edit that it may use."""
-        daemon, talk = self.daemon, self.talk
+        daemon = self.daemon
+        talk = self.talk
         rounds = (x for x in talk.rounds.values() if x is not talk.first and not of_program(talk.sites, x.program))
         is_loaded = daemon.started_at > since or (bool(talk.sites) and self.has_served(since))
         is_user = (daemon.runtimes or talk.is_rebuilt) and any(map(daemon.may_use, paths))
@@ -4267,7 +4478,8 @@ class Review:
         text = "\n".join(error.text for error in (*self.faults.causes(), *self.faults.old)[:FEW_NAMES])
         for name in re.findall(MISSING_IMPORT, text)[:FEW_NAMES]:
             lacks = (error.at for error in self.output.errors.occurrences(self.daemon.after) if name in error.text)
-            since, pattern = min(lacks, default=NEVER), re.escape(name) + r"(?:\.\w+)?"
+            since = min(lacks, default=NEVER)
+            pattern = re.escape(name) + r"(?:\.\w+)?"
             for path, at in self.edits.items():
                 if at > since and re.fullmatch(pattern, os.path.basename(path)) and os.path.exists(path):
                     return path
@@ -4294,7 +4506,8 @@ class Review:
 def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy: set[Daemon]) -> list[Review]:
     """Several watchers may share a folder, but one of them must take up each edit that no rebuild has made."""
     reviews = [Review(daemon, edits, baseline, daemon in busy) for daemon, baseline in baselines.items()]
-    rounds, missed = [start for review in reviews for start in review.talk.rounds.values()], {}
+    rounds = [start for review in reviews for start in review.talk.rounds.values()]
+    missed = {}
     servers = [x for x in reviews if (x.daemon.running or x.daemon.failed) and not x.daemon.is_job]
     for path, at in list(edits.items())[-MAX_PATHS:]:
         users = [x for x in servers if x.daemon.is_concerned(path)]
@@ -4304,7 +4517,9 @@ def review_all(edits: dict[str, float], baselines: dict[Daemon, Baseline], busy:
         if not is_output and all(x.health >= Health.CHECKED and not x.is_fresh(at, [path]) for x in users):
             missed.update({review: path for review in users if path in review.untold})
     for review, path in missed.items():
-        review.health, review.doubt, review.subject = Health.UNCHECKED, Doubt.NO_ROUND, path
+        review.health = Health.UNCHECKED
+        review.doubt = Doubt.NO_ROUND
+        review.subject = path
         review.daemon.missed = path if review.daemon.ports else ""
     return sorted(reviews, key=lambda review: review.health)
 
@@ -4349,7 +4564,8 @@ class Reader:
 
     def note(self, parts: Iterable[Told]) -> None:
         for told in parts:
-            output, place = told.daemon.output, self.place(told.daemon)
+            output = told.daemon.output
+            place = self.place(told.daemon)
             mark, prompt, causes, *_ = place
             seen = [row for row in told.rows if row.repeats or row.text == FOLDED]
             shown = causes.union(*({row.first, row.last} for row in seen if row.repeats))
@@ -4448,7 +4664,8 @@ def split_words(text: str) -> list[str]:
     import shlex
 
     lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     lexer.escape = lexer.escape.replace(os.sep, "")  # on Windows a backslash belongs to a path
     return list(lexer)
 
@@ -4485,7 +4702,8 @@ def without_leading_wildcards(pattern: str) -> str:
     if re.search(r"\)\{|\\\d|\(\?P=", pattern):  # what a group matched is used again
         return pattern
     tokens = re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\(\?[a-z]+\)|\((?:\?.)?|\.[*+]\??(?!\+)|.", pattern)
-    leads, groups = True, [True]  # whether nothing comes before this token, and before each open group
+    leads = True  # whether nothing comes before this token
+    groups = [True]  # whether nothing comes before each open group
     for index, token in enumerate(tokens):
         if leads and token[:2] in (".*", ".+"):
             tokens[index] = "(?:)" if token[1] == "*" else "."
@@ -4519,7 +4737,8 @@ def as_url(value: object) -> Url:
         raise ValueError(f"one line of at most {MAX_PATTERN_CHARS} printable characters")
     if not found or int(found[3] or 0) > 65535:
         raise ValueError("a path such as /health, or an http(s) URL on localhost. No other host is ever contacted")
-    scheme, path = (found[1] or "").lower(), quote(found[4], safe="%/?&=+:@!$'()*,;[]")
+    scheme = (found[1] or "").lower()
+    path = quote(found[4], safe="%/?&=+:@!$'()*,;[]")
     port = int(found[3] or {"http": 80, "https": 443, "": 0}[scheme])
     return Url(path if path.startswith("/") else f"/{path}", scheme, found[2] or "localhost", port)
 
@@ -4550,7 +4769,8 @@ class Policy(NamedTuple):
             return "that workdir is not allowed"
         if not self.commands:
             return ""
-        words, rules = spec.command, map(split_words, self.commands)
+        words = spec.command
+        rules = map(split_words, self.commands)
         if not any(words == rule or (rule[-1] == "*" and words[: len(rule) - 1] == rule[:-1]) for rule in rules):
             return "that command is not allowed"
         relative = [folder for folder in os.get_exec_path(spec.inherited) if not os.path.isabs(folder)]
@@ -4615,7 +4835,8 @@ def state_of(daemon: Daemon) -> str:
 
 
 def url_of(listener: Listener, daemon: Daemon, survey: Survey) -> str:
-    host, program = address_of(listener), survey.programs.get(listener.pid, "")
+    host = address_of(listener)
+    program = survey.programs.get(listener.pid, "")
     address = f"[{host}]:{listener.port}" if ":" in host else f"{host}:{listener.port}"
     is_http = listener.port not in NOT_HTTP_PORTS and not re.fullmatch(rf"(?:{NOT_HTTP})(?:\.exe)?", program)
     scheme = daemon.output.talk.schemes.get(listener.port, "http" if is_http else "")
@@ -4669,7 +4890,9 @@ def spawn_problem(error: Exception, spec: Spec) -> str:
 
 def list_entry(review: Review, survey: Survey, reader: Reader) -> str:
     daemon = review.daemon
-    output, details, urls = daemon.output, ["stopped", ending(daemon)], ""
+    output = daemon.output
+    details = ["stopped", ending(daemon)]
+    urls = ""
     floods = daemon.running and output.floods
     if daemon.running or (daemon.stop_asked and daemon.state is not State.GONE):
         pid, urls = whereabouts(daemon, survey)
@@ -4680,7 +4903,8 @@ def list_entry(review: Review, survey: Survey, reader: Reader) -> str:
     errors = len(reader.baseline(daemon, daemon.after).new_errors(output))
     details += [plural(count, f"unshown {noun}") for count, noun in ((lines, "line"), (errors, "error")) if count]
     details.append(known_state(review) if daemon.running else "")
-    command, workdir = one_line(" ".join(daemon.spec.command)), one_line(daemon.spec.workdir, 300)
+    command = one_line(" ".join(daemon.spec.command))
+    workdir = one_line(daemon.spec.workdir, 300)
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
 
 
@@ -4691,7 +4915,9 @@ class Reply:
     """A reply as it is written: its lines, and what they tell."""
 
     def __init__(self, *lines: str, limit: int = MAX_REPLY_BYTES) -> None:
-        self.lines, self.limit, self.is_error = list(filter(None, lines)), limit, False
+        self.lines = list(filter(None, lines))
+        self.limit = limit
+        self.is_error = False
         self.told: list[Told] = []
         self.data: Json = {}  # for the person's commands, which must not parse our prose
 
@@ -4721,7 +4947,8 @@ class Reply:
 
 def blind_spots(daemon: Daemon) -> Iterator[str]:
     """Why a running daemon's log may not be all that it has to say."""
-    log, (file, is_reading) = daemon.output.log, daemon.tree.streams()
+    log = daemon.output.log
+    (file, is_reading) = daemon.tree.streams()
     if daemon.output.talk.is_full_screen:
         yield "It draws a full screen, of which rows and errors are lost here: run it in its plain or no-TUI mode."
     if file:
@@ -4752,7 +4979,9 @@ def unsearched_remark(daemon: Daemon, after: int) -> str:
 def excerpt(daemon: Daemon, after: int, room: int, most: int, result: Result | None = None) -> Told:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
     match, shown = (result.found.match, result.baseline.causes) if result else (None, frozenset())
-    log, book, matched = daemon.output.log, daemon.output.errors, match[0] if match else 0
+    log = daemon.output.log
+    book = daemon.output.errors
+    matched = match[0] if match else 0
     errors = [error for error in book.sure_after(after) if error.first <= daemon.last]
     in_errors = {row.first: row for error in errors for row in error.rows if row.last > after}
     start = log.within_reach(max(after, log.dropped), daemon.last)
@@ -4802,13 +5031,16 @@ def enough_rows(log: Log, query: Query) -> tuple[list[Row], bool]:
 
 
 def lines_view(reply: Reply, daemon: Daemon, query: Query) -> Reply:
-    log, (tail, since, grep, context) = daemon.output.log, query
+    log = daemon.output.log
+    (tail, since, grep, context) = query
     everything, reaches_end = enough_rows(log, query)
     rows = everything
     if grep:
-        rows, end = [], 0
+        rows = []
+        end = 0
         for index in matching(grep, [row.text for row in everything]):
-            start, end = max(end, index - context), index + context + 1
+            start = max(end, index - context)
+            end = index + context + 1
             rows += everything[start:end]
     remark = dropped_remark(log, since or 0) if since is not None or len(rows) < tail else []
     if not rows:
@@ -4816,7 +5048,8 @@ def lines_view(reply: Reply, daemon: Daemon, query: Query) -> Reply:
         return reply.say(head, *map(str, remark), footer(daemon, log.total))
     room = reply.say("Daemon logs:").room - size([*remark, footer(daemon, log.total)])
     if since is None:
-        page, resume = fit(rows[-tail:], room, lambda row: -row.first), log.total
+        page = fit(rows[-tail:], room, lambda row: -row.first)
+        resume = log.total
     else:
         page = fit(rows, room, lambda row: row.first, tail)
         resume = log.total if page[-1].repeats else page[-2].last
@@ -4866,7 +5099,9 @@ def error_page(errors: list[Error], daemon: Daemon, query: Query, place: Baselin
 
 
 def errors_view(reply: Reply, daemon: Daemon, query: Query, place: Baseline) -> Reply:
-    log, errors, since = daemon.output.log, chosen_errors(daemon.output.errors, query), query.since or 0
+    log = daemon.output.log
+    errors = chosen_errors(daemon.output.errors, query)
+    since = query.since or 0
     end = Reply(unsearched_remark(daemon, since))
     if daemon.failed and not query.grep and (not since or since < daemon.last):  # an error, even if of no shape
         after = max(daemon.after, since, *(error.last for error in errors[-1:]), daemon.last - FEW_LINES)
@@ -4937,7 +5172,8 @@ def ending_notice(daemon: Daemon, is_replaced: bool, mark: int, room: int) -> Re
 
 def notices(registry: Registry, reader: Reader, room: int) -> Reply:
     """The news that no reply has told. What does not fit waits for the next reply."""
-    news, endings = Reply(limit=room), untold_endings(registry, reader)
+    news = Reply(limit=room)
+    endings = untold_endings(registry, reader)
     earlier = [daemon for daemon in reader.earlier if daemon.running]
     if earlier and reader not in reader.topics and news.room >= ONE_NOTICE_BYTES:
         names = shorten(", ".join(sorted(daemon.name for daemon in earlier)), 600)
@@ -4948,14 +5184,17 @@ def notices(registry: Registry, reader: Reader, room: int) -> Reply:
             is_replaced = registry.daemons.get(daemon.name, daemon) is not daemon
             news.extend(ending_notice(daemon, is_replaced, reader.place(daemon).after, share))
     for name, daemon in registry.daemons.items():
-        output, file, place = daemon.output, daemon.file, reader.place(daemon)
+        output = daemon.output
+        file = daemon.file
+        place = reader.place(daemon)
         if file.problem and file not in reader.topics and news.room >= ONE_NOTICE_BYTES:
             news.say(f"Notice: cannot write the log file of daemon {name} ({file.problem}); it runs on.")
             news.show(Told(daemon, topics=[file]))
         if daemon.running and news.room >= ONE_NOTICE_BYTES:
             errors = reader.baseline(daemon, max(daemon.after, place.announced)).new_errors(output)
             if errors:
-                count, (number, cause, *_) = plural(len(errors), "new error"), errors[-1].headline
+                count = plural(len(errors), "new error")
+                (number, cause, *_) = errors[-1].headline
                 latest = f"the latest at line {number}: {one_line(cause.strip())}"
                 news.say(f"Notice: daemon {name} has logged {count}, {latest}")
                 news.show(Told(daemon, announced=errors[-1].last))
@@ -5045,12 +5284,14 @@ def request_line(url: Url, answer: Answer, quotes_body: bool = True, gap: str = 
 
 
 def answer_remark(result: Result) -> str:
-    url, answer = result.asked.get("url"), result.found.answer or Answer(problem="no answer")
+    url = result.asked.get("url")
+    answer = result.found.answer or Answer(problem="no answer")
     return request_line(url, answer) if url and result.outcome is not Outcome.PORT_TAKEN else ""
 
 
 def errors_remark(result: Result) -> str:
-    errors, standing = result.found.errors, result.found.standing
+    errors = result.found.errors
+    standing = result.found.standing
     if errors and result.outcome in (Outcome.ERRORS, Outcome.OVERTAKEN):
         return "If that error is harmless, wait again."
     if errors and result.outcome is not Outcome.ENDED:  # a failed ending has said enough
@@ -5073,7 +5314,8 @@ def state_remarks(result: Result) -> Iterator[str]:
 def holder_remarks(result: Result, ports: set[int], survey: Survey) -> Iterator[str]:
     doubt = " This daemon does not hold it, so the service may not be ready." if result.found.foreign else ""
     both = " This daemon listens there too, but a request may reach the other."
-    own, others = survey.of(result.daemon), survey.not_of(result.daemon)
+    own = survey.of(result.daemon)
+    others = survey.not_of(result.daemon)
     for port in sorted(ports & {listener.port for listener in others})[:3]:
         pid = max(listener.pid for listener in others if listener.port == port)
         who = f"daemon {survey.owners[pid].name}" if pid in survey.owners else "another process"
@@ -5134,7 +5376,8 @@ def first_line(reviews: list[Review]) -> str:
 
 def down_remark(review: Review, is_told: bool) -> str:
     """Once its last lines have been shown, one of them is quoted, unless that may have been fixed."""
-    daemon, errors = review.daemon, [*review.faults.new, *review.faults.old]
+    daemon = review.daemon
+    errors = [*review.faults.new, *review.faults.old]
     last = errors[-1].headline if errors else next(reversed(review.output.entries.values()), Entry(0))
     remark = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
     if is_told and (path := review.mended_file()):
@@ -5145,7 +5388,8 @@ def down_remark(review: Review, is_told: bool) -> str:
 
 
 def requests_remark(review: Review) -> str:
-    lines, has_cause = [], review.faults.causes() or review.faults.old
+    lines = []
+    has_cause = review.faults.causes() or review.faults.old
     for url, probe in sorted(review.probes.items()):
         if probe.has_failed or not url.path.startswith(VITE_FILE):
             url = url._replace(path=url.path.replace(vite_path(review.daemon.folder), ""))
@@ -5156,7 +5400,10 @@ def requests_remark(review: Review) -> str:
 
 def grounds(review: Review) -> Iterator[str]:
     """What the state of a daemon that is not down rests on."""
-    daemon, faults, health, requests = review.daemon, review.faults, review.health, requests_remark(review)
+    daemon = review.daemon
+    faults = review.faults
+    health = review.health
+    requests = requests_remark(review)
     errors = {*faults.new, *faults.old}
     failures = {error for error in errors if not error.is_bare_count}
     if counted := failures or errors:
@@ -5204,9 +5451,13 @@ def error_rows(faults: Faults, room: int) -> list[Row]:
 
 def news_rows(review: Review, possible: set[int]) -> list[Row]:
     """A few unshown lines since the edit, and first those that are possible errors."""
-    output, talk, baseline = review.output, review.talk, review.baseline
-    after, since = max(baseline.after, talk.round_of().number - 1), max(talk.saves[-1] - SAVE_SLACK, baseline.judged_at)
-    errors, news = output.errors.sure_after(after), []
+    output = review.output
+    talk = review.talk
+    baseline = review.baseline
+    after = max(baseline.after, talk.round_of().number - 1)
+    since = max(talk.saves[-1] - SAVE_SLACK, baseline.judged_at)
+    errors = output.errors.sure_after(after)
+    news = []
     for line in output.log.lines(output.log.within_reach(after, output.log.total, EXCERPT_LINES)):
         entry = output.entries.get(line[0], Entry(0))
         is_noise = entry.shape.tags & {"request", "reload", "step"} or not entry.message or talk.is_routine(entry.text)
@@ -5220,7 +5471,8 @@ def news_rows(review: Review, possible: set[int]) -> list[Row]:
 
 def review_part(review: Review, is_told: bool, room: int) -> Reply:
     """Nothing, for a quiet daemon with nothing to say. `is_told` is of its ending."""
-    daemon, after = review.daemon, review.baseline.after
+    daemon = review.daemon
+    after = review.baseline.after
     said = [down_remark(review, is_told)] if review.health is Health.DOWN else list(grounds(review))
     room = max(room - size([daemon.name, *said]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
     possible = {error.headline.number for error in daemon.output.errors.after(after) if not error.is_sure}
@@ -5249,10 +5501,12 @@ def closing_remarks(reviews: list[Review], jobs: list[Review]) -> Iterator[str]:
 
 def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, looked_at: float) -> Reply:
     jobs = [x for x in reviews if x.daemon.running and x.daemon.is_job and x.health > Health.BUSY]
-    end, reviews = list(closing_remarks(reviews, jobs)), [review for review in reviews if review not in jobs]
+    end = list(closing_remarks(reviews, jobs))
+    reviews = [review for review in reviews if review not in jobs]
     quiet: list[Review] = []
     for index, review in enumerate(reviews):
-        room, daemon = reply.room - size([*end, names_of(quiet)]) - ONE_NOTICE_BYTES, review.daemon
+        room = reply.room - size([*end, names_of(quiet)]) - ONE_NOTICE_BYTES
+        daemon = review.daemon
         if room < MIN_SHARE_BYTES:
             reply.say(f"No room for the state of {shorten(names_of(reviews[index:]), 600)}: wait again.")
             break
@@ -5273,8 +5527,12 @@ class Tools:
     """One client's tools, with a method for each. It returns the `Reply`, or raises `Failure` with its text."""
 
     def __init__(self, registry: Registry, policy: Policy, env: dict[str, str], is_agent: bool = True) -> None:
-        self.registry, self.loop, self.policy, self.env = registry, registry.loop, policy, env
-        self.reader, self.is_agent = Reader(registry, is_agent), is_agent
+        self.registry = registry
+        self.loop = registry.loop
+        self.policy = policy
+        self.env = env
+        self.reader = Reader(registry, is_agent)
+        self.is_agent = is_agent
         self.connected_at = self.turn_ended_at = time.monotonic()
         self.blocks = 0  # of this turn's end
 
@@ -5329,7 +5587,9 @@ class Tools:
 
     def report(self, result: Result, success: str, failure: str, after: int, *notes: str) -> Steps[Reply]:
         """What start, restart, wait and input say: the verdict, remarks, and the output `after` that line."""
-        daemon, ports, survey = result.daemon, result.contested_ports(), result.survey
+        daemon = result.daemon
+        ports = result.contested_ports()
+        survey = result.survey
         if ports:
             survey = yield from self.registry.survey(self.registry.daemons.values(), Look.STRANGERS)
         reply = self.reply(daemon)
@@ -5358,7 +5618,8 @@ class Tools:
                     " or env. Call daemonize_stop first, or choose another name."
                 )
             if spec.restart_on_edit:  # approving this start approves them
-                old.spec, old.output.talk.restarts_on_edit = old.spec._replace(restart_on_edit=True), True
+                old.spec = old.spec._replace(restart_on_edit=True)
+                old.output.talk.restarts_on_edit = True
             return old, False
 
         spec = Spec(command, workdir, asked.pop("env", {}), asked.pop("pty", False), self.env)
@@ -5397,7 +5658,8 @@ class Tools:
             raise Failure(f"{failure}: {MAX_RUNNING} daemons are running, which is the limit; stop one first")
 
     def launch(self, name: str, spec: Spec, asked: Json, output: Output | None = None) -> Steps[Daemon]:
-        check, output = partial(self.check, name, spec), output or Output(self.registry.max_lines)
+        check = partial(self.check, name, spec)
+        output = output or Output(self.registry.max_lines)
         try:
             check()
             daemon = Daemon(name, spec, asked, output, self.registry)
@@ -5406,13 +5668,16 @@ class Tools:
             raise Failure(f"failed to start daemon {name}: {spawn_problem(error, spec)}") from None
 
     def await_start(self, daemon: Daemon, asked: Json, is_new: bool, *notes: str) -> Steps[Reply]:
-        after, baseline = self.reader.baseline(daemon).after, self.reader.baseline(daemon, daemon.after)
+        after = self.reader.baseline(daemon).after
+        baseline = self.reader.baseline(daemon, daemon.after)
         call = Call.LAUNCH if is_new else Call.START
         timeout = asked.get("timeout", DEFAULT_TIMEOUT if conditions_in(asked) or is_new else 0)
         result = yield from wait_on(Watch(self.registry, [daemon], timeout), baseline, asked, call)
-        success, failure = "Daemon started successfully", f"failed to start daemon {daemon.name}"
+        success = "Daemon started successfully"
+        failure = f"failed to start daemon {daemon.name}"
         if not is_new:
-            success, failure = "Daemon already running", f"daemon {daemon.name} is already running"
+            success = "Daemon already running"
+            failure = f"daemon {daemon.name} is already running"
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
         twin = next((other.name for other in others if other.spec.is_twin_of(daemon.spec)), "")
         notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
@@ -5420,7 +5685,8 @@ class Tools:
         return (yield from self.report(result, f"{success}: {status(result)}", failure, after, *notes))
 
     def wait(self, name: str | None = None, since: int | None = None, **asked: Any) -> Steps[Reply]:
-        timeout, kinds = asked.get("timeout", DEFAULT_TIMEOUT), conditions_in(asked)
+        timeout = asked.get("timeout", DEFAULT_TIMEOUT)
+        kinds = conditions_in(asked)
         deadline = time.monotonic() + timeout
         if not name and (kinds or since is not None):
             raise Failure("invalid name parameter: missing; expected the daemon that the conditions, or since, are for")
@@ -5430,7 +5696,8 @@ class Tools:
         if self.find(name).spec.restart_on_edit:
             yield from self.registry.look_for_edits()
             yield from self.refresh([name], deadline)
-        daemon, look = self.find(name), self.registry.look_for_edits()
+        daemon = self.find(name)
+        look = self.registry.look_for_edits()
         if since is not None:  # one past the end is from an earlier start of this name, and must hide nothing new
             log = daemon.output.log
             since = min(since, log.total + len(log.lines(log.total)))
@@ -5454,7 +5721,8 @@ class Tools:
                 is_server = old.owes_a_port or bool(old.running and old.ports and not old.is_job)
                 new = yield from self.launch(name, old.spec, old.asked, old.output)
                 new.probes = {url: UNANSWERED for url, probe in old.probes.items() if not probe.has_passed}
-                new.runtimes, new.owes_a_port = new.runtimes | old.runtimes, is_server
+                new.runtimes = new.runtimes | old.runtimes
+                new.owes_a_port = is_server
                 self.reader.note([Told(old, ending=True)])  # how it ended is history now
 
         for name, daemon in self.registry.daemons.items():
@@ -5469,9 +5737,12 @@ class Tools:
         return [daemon for daemon in daemons if daemon not in over and (daemon.is_restarting or not daemon.stop_asked)]
 
     def judge(self, deadline: float, limit: int = MAX_REPLY_BYTES) -> Steps[tuple[Reply, list[Review]]]:
-        registry, places, began = self.registry, dict(self.reader.places), time.monotonic()
+        registry = self.registry
+        places = dict(self.reader.places)
+        began = time.monotonic()
         yield from registry.look_for_edits()
-        looked_at, names = registry.looked_at, list(registry.daemons)
+        looked_at = registry.looked_at
+        names = list(registry.daemons)
         yield from self.refresh([x for x in names if not registry.daemons[x].output.talk.runs_a_build], deadline)
         while True:  # again after a later restart: of one that had to wait for its build, or by another call
             settled = {daemon: places.get(daemon.output, Baseline()) for daemon in self.judged()}
@@ -5490,23 +5761,27 @@ class Tools:
 
     def turn_end(self, given: Json) -> Steps[Reply]:
         """For a host's hook. The host drops the text unless it blocks, so only then does anything count as told."""
-        registry, answer = self.registry, {}
+        registry = self.registry
+        answer = {}
         self.blocks = self.blocks if unquote(given.get("again")) is True else 0
         with suppress(Exception):  # a fault of ours must not hold the turn
             yield from registry.look_for_edits()
             told_at = min((max(self.reader.place(d).looked_at, d.output.born_at) for d in self.judged()), default=NEVER)
-            since, self.turn_ended_at = max(told_at, self.turn_ended_at), registry.looked_at
+            since = max(told_at, self.turn_ended_at)
+            self.turn_ended_at = registry.looked_at
             if self.blocks < MAX_BLOCKS and any(at > since for at in registry.edits.values()):
                 reply, reviews = yield from self.judge(time.monotonic() + DEFAULT_TIMEOUT, MAX_REASON_BYTES)
                 if any(review.faults.have_come_from(registry.edits, self.connected_at) for review in reviews):
                     self.reader.note(reply.told)
-                    self.blocks, answer = self.blocks + 1, {"decision": "block", "reason": f"{BLOCK_PREFACE}\n{reply}"}
+                    self.blocks = self.blocks + 1
+                    answer = {"decision": "block", "reason": f"{BLOCK_PREFACE}\n{reply}"}
         return Reply(json.dumps(answer, ensure_ascii=False))
 
     def input(self, name: str, text: str, enter: bool = True, eof: bool = False) -> Steps[Reply]:
         yield from self.registry.after_turns([name], DEFAULT_TIMEOUT)
         daemon = self.find_own(name, "send input to")
-        log, before = daemon.output.log, self.reader.baseline(daemon)
+        log = daemon.output.log
+        before = self.reader.baseline(daemon)
         # Only what follows the input is an answer to it.
         baseline = before._replace(after=log.total, prompt=next(iter(log.lines(log.total)), before.prompt))
         why: str | None = f"it {state_of(daemon)}"
@@ -5528,7 +5803,8 @@ class Tools:
     def stop(self, name: str) -> Steps[Reply]:
         def steps() -> Steps[tuple[Daemon, bool, int]]:
             daemon = self.find_own(name, "stop")
-            was_running, total = daemon.running, daemon.output.log.total
+            was_running = daemon.running
+            total = daemon.output.log.total
             yield from daemon.stop(self.reader.token)
             daemon.listed = False
             return daemon, was_running, total
@@ -5540,7 +5816,8 @@ class Tools:
         if was_running and daemon.forced:
             head += f", by force: it took {daemon.forced}"
         elif not daemon.stop_asked:
-            head, after = f"{head} ({ending(daemon)})", self.reader.baseline(daemon).after
+            head = f"{head} ({ending(daemon)})"
+            after = self.reader.baseline(daemon).after
         reply = self.reply(daemon).say(head).show(Told(daemon, ending=True))
         has_spoken = daemon.output.log.lines(max(after, daemon.last - ROWS))
         return with_output(reply, daemon, after, FEW_LINES) if has_spoken else reply
@@ -5554,7 +5831,8 @@ class Tools:
         return Reply("Running daemons:", *(list_entry(review, survey, self.reader) for review in reviews))
 
     def logs(self, name: str, errors: bool = False, **asked: Any) -> Reply:
-        daemon, query = self.find(name), Query(**asked)
+        daemon = self.find(name)
+        query = Query(**asked)
         if not query.tail:
             return Reply("No logs available")
         if errors:
@@ -5701,7 +5979,11 @@ VERSIONS = [STATELESS, "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
 META = "io.modelcontextprotocol/"
 SERVER_INFO = {"name": "mcp-daemonize", "version": __version__}
 STATELESS_RESULT = {"resultType": "complete", "_meta": {META + "serverInfo": SERVER_INFO}}
-PARSE_ERROR, INVALID_REQUEST, UNKNOWN_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+UNKNOWN_METHOD = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
 UNSUPPORTED_VERSION = -32022
 
 
@@ -5746,7 +6028,8 @@ def refusal(request: Json, cause: str) -> Json:
 
 
 def is_stateless(method: str, meta: Json) -> bool:
-    version, capabilities = meta.get(META + "protocolVersion"), meta.get(META + "clientCapabilities")
+    version = meta.get(META + "protocolVersion")
+    capabilities = meta.get(META + "clientCapabilities")
     if method != "server/discover" and not {META + "protocolVersion", META + "clientCapabilities"} & set(meta):
         return False
     if isinstance(version, str) and version not in VERSIONS:
@@ -5762,7 +6045,9 @@ class Session:
     """JSON-RPC and MCP, in all five revisions. Each request is a task on the loop."""
 
     def __init__(self, tools: Tools, send: Callable[[object], None]) -> None:
-        self.tools, self.loop, self.send = tools, tools.loop, send
+        self.tools = tools
+        self.loop = tools.loop
+        self.send = send
         self.pending: dict[Task, object] = {}  # the requests not yet answered, with their ids
         self.closing_at = NEVER
 
@@ -5806,7 +6091,9 @@ class Session:
 
     def handle(self, message: object) -> Steps[Json | None]:
         fields = message if isinstance(message, dict) else {}
-        method, params, request_id = fields.get("method"), fields.get("params"), fields.get("id")
+        method = fields.get("method")
+        params = fields.get("params")
+        request_id = fields.get("id")
         if "method" not in fields and ("result" in fields or "error" in fields):
             return None  # a response, though we send no requests
         if isinstance(method, str) and "id" not in fields:
@@ -5851,7 +6138,8 @@ class Session:
         return {**result, **STATELESS_RESULT} if stateless else result
 
     def call_tool(self, params: Json, token: object) -> Steps[Json]:
-        name, arguments = params.get("name"), unquote(params.get("arguments") or {})
+        name = params.get("name")
+        arguments = unquote(params.get("arguments") or {})
         if not isinstance(name, str) or name not in (*TOOLS, TURN_END):
             raise RpcError(INVALID_PARAMS, f"Unknown tool {one_line(name)}; the tools are {', '.join(TOOLS)}")
         if not isinstance(arguments, dict):
@@ -5862,7 +6150,8 @@ class Session:
             while not call.advance():
                 while is_id(token) and self.loop.reached(reported + 1):
                     reported = time.monotonic()
-                    line, seconds = self.tools.latest_line(arguments), round(reported - began, 1)
+                    line = self.tools.latest_line(arguments)
+                    seconds = round(reported - began, 1)
                     progress = {"progressToken": token, "progress": seconds, "message": line}
                     self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
                 yield
@@ -5894,7 +6183,8 @@ class Outbox:
 
     def __init__(self, stream: IO[bytes], when_over: Callable[[], object], limit: float) -> None:
         self.lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.when_over, self.limit = when_over, limit
+        self.when_over = when_over
+        self.limit = limit
         self.queued = self.written = 0  # bytes; each is counted by one thread
         self.thread = start_thread(partial(self.write, stream))
 
@@ -5957,7 +6247,8 @@ def serve(options: Json) -> NoReturn:
 # a holder as it leaves tries again.
 
 SHARE_PROTOCOL = 1  # of the greetings
-SHUT_WR, SHUT_RDWR = 1, 2  # as in `socket`, which only some paths import
+SHUT_WR = 1
+SHUT_RDWR = 2  # as in `socket`, which only some paths import
 SOCKETS = "/tmp/mcp-daemonize-"  # and the user's id. Hosts strip TMPDIR and XDG_RUNTIME_DIR, and a home may be remote
 HOLDER_OPTIONS = ("max_lines", "stop_timeout", "log_dir")
 
@@ -6027,7 +6318,8 @@ class Connection:
     """One client of a holder."""
 
     def __init__(self, holder: Holder, link: socket.socket) -> None:
-        self.holder, self.link = holder, link
+        self.holder = holder
+        self.link = link
         self.session: Session | None = None
         self.is_closed = self.is_gone = False
         self.outbox = Outbox(link.makefile("wb"), lambda: holder.loop.events.put(self.drop), MAX_UNSENT_BYTES)
@@ -6068,7 +6360,10 @@ class Holder:
     """The server, detached, with a session for each connection. Its stdin is the listening socket."""
 
     def __init__(self, path: str, options: Json) -> None:
-        self.path, self.inode, self.options, self.loop = path, os.stat(path).st_ino, options, Loop()
+        self.path = path
+        self.inode = os.stat(path).st_ino
+        self.options = options
+        self.loop = Loop()
         self.registry = Registry(self.loop, options, is_shared=True)
         self.clients: list[Task] = []
         self.lingers: dict[bool, float] = {}  # the longest that agents, and that the person's commands, have given
@@ -6077,11 +6372,13 @@ class Holder:
     def admit(self, greeting: Json) -> Tools:
         if greeting["protocol"] != SHARE_PROTOCOL:
             raise ValueError
-        options, env = dict(greeting["options"]), dict(greeting["env"])
+        options = dict(greeting["options"])
+        env = dict(greeting["env"])
         is_agent = "action" not in options
         if "linger" in options:
             self.lingers[is_agent] = max(self.lingers.get(is_agent, 0), as_number(options["linger"], whole=False))
-        self.has_had_agent, self.must_leave = self.has_had_agent or is_agent, self.must_leave or "leave" in options
+        self.has_had_agent = self.has_had_agent or is_agent
+        self.must_leave = self.must_leave or "leave" in options
         return Tools(self.registry, make_policy(options), env, is_agent)
 
     def accept(self, link: socket.socket) -> None:
@@ -6093,7 +6390,8 @@ class Holder:
         yield from self.loop.until(lambda: self.clients, JOIN_TIMEOUT)  # its starter is on its way
         while True:
             if self.clients:
-                self.clients, alone_since = [task for task in self.clients if not task.done], time.monotonic()
+                self.clients = [task for task in self.clients if not task.done]
+                alone_since = time.monotonic()
             lingers = {True: LINGER, **self.lingers} if self.has_had_agent else self.lingers
             linger = max(lingers.values(), default=LINGER) if self.registry.daemons else 0
             if self.must_leave or (not self.clients and self.loop.reached(alone_since + linger)):
@@ -6143,7 +6441,8 @@ def start_holder(path: str, options: Json) -> None:
         listener.bind(path)
         listener.listen()
         settings = json.dumps({name: options[name] for name in HOLDER_OPTIONS if name in options})
-        command, null = [interpreter(), "-I", "-S", THIS_FILE, "--hold", path, settings], subprocess.DEVNULL
+        command = [interpreter(), "-I", "-S", THIS_FILE, "--hold", path, settings]
+        null = subprocess.DEVNULL
         subprocess.run(command, stdin=listener.fileno(), stdout=null, stderr=null, cwd="/", start_new_session=True)
 
 
@@ -6182,7 +6481,8 @@ def other_release(folder: str, greeting: Json) -> str:
 
 def join(folder: str, options: Json, may_start: bool) -> tuple[socket.socket, Json] | None:
     """A connection to the folder's holder, ready for MCP, and its greeting."""
-    path, deadline = socket_path(folder, create=may_start), time.monotonic() + JOIN_TIMEOUT
+    path = socket_path(folder, create=may_start)
+    deadline = time.monotonic() + JOIN_TIMEOUT
     while time.monotonic() < deadline:
         link = reach(path)
         if not link and not may_start:
@@ -6223,9 +6523,13 @@ class Relay:
     """Stands in for a `Session`, and passes lines between the host and the holder."""
 
     def __init__(self, loop: Loop, options: Json, send: Callable[[bytes], None]) -> None:
-        self.loop, self.options, self.send, self.folder = loop, options, send, shared_folder(options)
+        self.loop = loop
+        self.options = options
+        self.send = send
+        self.folder = shared_folder(options)
         self.pending: dict[object, Json] = {}  # the requests not yet answered, by id
-        self.closed_at, self.notice = NEVER, ""  # for the next reply of a tool
+        self.closed_at = NEVER
+        self.notice = ""  # for the next reply of a tool
         self.link: socket.socket | None = None
         self.connect()
 
@@ -6273,11 +6577,13 @@ class Relay:
                 is_read = is_for_the_model(self.pending.pop(message.get("id"), {})) and "result" in message
                 if self.notice and is_read and line.startswith(b"{") and len(line) + len(self.notice) < MAX_REPLY_BYTES:
                     message["result"]["content"][0]["text"] += f"\n{self.notice}"
-                    line, self.notice = as_line(message), ""
+                    line = as_line(message)
+                    self.notice = ""
             self.send(line)
         elif not line and self.link:
             self.link.close()
-            self.link, cause = None, "the holder has ended, which stops every shared daemon."
+            self.link = None
+            cause = "the holder has ended, which stops every shared daemon."
             self.notice = "" if any(map(is_for_the_model, self.pending.values())) else f"Notice: {cause}"
             self.fail_pending(f"{cause} The next call starts a new one.")
 
@@ -6371,7 +6677,8 @@ def launcher() -> tuple[list[str], str]:
     """How a file that a team commits should name us, and what to know about that."""
     from shutil import which
 
-    script, here = os.path.abspath(sys.argv[0]), os.path.join(current_folder(), "")
+    script = os.path.abspath(sys.argv[0])
+    here = os.path.join(current_folder(), "")
     if runs_under_uvx():
         return [script], "This copy is in uv's cache, which may be pruned: copy the file, or use uv tool install."
     if os.path.basename(script).startswith("mcp-daemonize"):
@@ -6400,7 +6707,8 @@ def with_json(ours: Json, text: str) -> str:
             raise ValueError("it has a key twice")
         return dict(pairs)
 
-    old, indent = json.loads(text.strip() or "{}", object_pairs_hook=unique), re.search(r'(?m)^[ \t]+(?=")', text)
+    old = json.loads(text.strip() or "{}", object_pairs_hook=unique)
+    indent = re.search(r'(?m)^[ \t]+(?=")', text)
     new = merge(old, ours)
     return text if new == old else json.dumps(new, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
 
@@ -6440,7 +6748,8 @@ def revised(path: str, ours: Json) -> tuple[bytes, bytes]:
 def put_file(path: str, data: bytes) -> None:
     """By a rename, and through a link."""
     path = os.path.realpath(path)
-    draft, mode = f"{path}.{os.getpid()}.tmp", os.stat(path).st_mode if os.path.exists(path) else 0
+    draft = f"{path}.{os.getpid()}.tmp"
+    mode = os.stat(path).st_mode if os.path.exists(path) else 0
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
         with open(draft, "xb") as file:
@@ -6500,7 +6809,9 @@ class Client:
 
     def __init__(self, requests: IO[bytes] | None, responses: IO[bytes] | None, folder: str = "") -> None:
         assert requests and responses
-        self.requests, self.responses, self.folder = requests, responses, folder
+        self.requests = requests
+        self.responses = responses
+        self.folder = folder
         self.failed = False  # the latest call
         self.data: Json = {}  # that came with it
 
@@ -6518,7 +6829,8 @@ class Client:
 
     def call(self, tool: str, **arguments: object) -> str:
         result = self.ask("tools/call", name=f"daemonize_{tool}", arguments=arguments)
-        self.failed, self.data = result["isError"], result.get("_meta", {})
+        self.failed = result["isError"]
+        self.data = result.get("_meta", {})
         return str(result["content"][0]["text"])
 
 
@@ -6554,7 +6866,8 @@ def print_log(client: Client, options: Json, log: float = 0) -> Json:
         news: Json = client.ask("daemonize/follow", **query._asdict())
         if "problem" in news:
             raise Failure(news["problem"])
-        begun, query = query.begun, query._replace(**news["place"])
+        begun = query.begun
+        query = query._replace(**news["place"])
         text = "\n".join([*news["lines"], query.begun])
         print(text[len(begun) :] if text.startswith(begun) else f"\n{text}", end="", flush=True)
         if news["ending"] if query.until_end else not (news["is_behind"] or "follow" in options):
@@ -6587,7 +6900,8 @@ def run_in_front(client: Client, options: Json) -> int:
     reply = client.call("start", name=name, command=options["command"], workdir=current_folder(), timeout=0)
     if "log" not in client.data:  # if it did run, its output tells the rest
         raise Failure(reply)
-    log, is_ours = client.data["log"], client.data["is_new"]
+    log = client.data["log"]
+    is_ours = client.data["is_new"]
     if is_ours:
         start_thread(partial(pass_on_typing, client, name))
     else:
@@ -6613,7 +6927,8 @@ def stop_all(client: Client, options: Json, is_our_release: bool) -> int:
 
 
 def act(options: Json) -> int:
-    action, (client, greeting) = options["action"], find_holder(options) or (None, {})
+    action = options["action"]
+    (client, greeting) = find_holder(options) or (None, {})
     if not client and action != "list":
         raise Failure("no daemons are shared here. Start the MCP server with --share, or use the command run.")
     if not client:
@@ -6644,7 +6959,8 @@ class Check:
     """Runs a small web server, as a daemon's child, through a second copy of this program, as a host would."""
 
     def __init__(self, folder: str) -> None:
-        self.folder, self.port = folder, 0
+        self.folder = folder
+        self.port = 0
 
     @staticmethod
     def step(title: str, holds: object, evidence: object = "") -> None:
@@ -6655,7 +6971,8 @@ class Check:
     @contextmanager
     def server(self, *flags: str) -> Iterator[Client]:
         """It is killed at the end, as some hosts do."""
-        command, pipe = [interpreter(), "-I", "-S", THIS_FILE, *flags], subprocess.PIPE
+        command = [interpreter(), "-I", "-S", THIS_FILE, *flags]
+        pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe) as server:
             try:
                 yield Client(server.stdin, server.stdout)
