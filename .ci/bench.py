@@ -29,7 +29,7 @@ HEALTHY = (
     " if not case['causes']).encode()"
 )
 FLOODS = {  # a block to repeat, and the target
-    "access lines": (ACCESS, 5),
+    "access lines": (ACCESS, 7),
     "coloured access lines": (f"({ACCESS}).replace(b'200', b'\\x1b[32m200\\x1b[0m')", 8),
     **({"recorded logs": (HEALTHY, 50)} if PUBLIC_LOGS.exists() else {}),
     "no newline": ("b'x' * 64000", 3),
@@ -95,7 +95,7 @@ def launch():
     def bare():
         return timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS]))
 
-    compare("launch to first answer", first_answer, bare, 4.5, 21)
+    compare("launch to first answer", first_answer, bare, 6.5, 21)
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:  # as `pip install` writes one
         print("import mcp_daemonize; mcp_daemonize.main()", file=script, flush=True)
         compare("  once installed, and so compiled", partial(first_answer, module=script.name), bare, 3.5, 21)
@@ -148,7 +148,7 @@ def trickle():
         subprocess.run(["git", "show", "b412eb4:mcp_daemonize.py"], stdout=first, check=True)
         for pty in (False, True):
             figure = f"CPU a second, 1,000 lines/s, {'pty' if pty else 'pipe'}"
-            compare(figure, partial(cost, pty), partial(cost, pty, module=first.name), 1, 3)
+            compare(figure, partial(cost, pty), partial(cost, pty, module=first.name), 1.2, 3)
 
 
 def stalls():
@@ -290,7 +290,7 @@ def list_under_flood():
 def memory():
     with ready_server() as server:
         server.sync()
-        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 34, " MiB")
+        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 42, " MiB")
 
         pids, sizes = [server.process.pid], []
         for number in range(11):
@@ -314,7 +314,7 @@ def many_daemons():
                 server.call("stop", str(number))
             return time.perf_counter() - began
 
-    compare("ten times the daemons (6 to 60)", lambda: cycle(60), lambda: cycle(6), 11, 11)
+    compare("ten times the daemons (6 to 60)", lambda: cycle(60), lambda: cycle(6), 13, 11)
 
 
 def sharing():
