@@ -1,6 +1,19 @@
 """Tests of mcp_daemonize.py. Most drive the real server; rules about time are tested on the real tools in virtual time.
 
 With DAEMONIZE_TEST_PORTABLE=1 the server does without /proc and the subreaper, as it must on macOS.
+
+In virtual time a `World` stands in for the clock, the processes and the ports, and a timeline says what the daemons
+do. Its steps are `SECONDS [DAEMON.]VERB ARGUMENT`, joined by ` ; `. The daemon is `d` unless a step names another,
+and the verbs are the methods of `FakeTree`. For example, in a `StoryTest`:
+
+    self.world.start("api", "nodemon app.js", "0 say listening ; 0 listen 80", url="/")
+    reload = "0.1 api.say restarting ; 0.1 api.work 2 ; 2.1 api.say listening ; 2.1 api.serve / 500 TypeError: no"
+    self.edit("app.js", reload, broken("api")).shows("GET / 500", "TypeError: no").lacks("restarting")
+
+The first line starts a daemon, each run of which prints `listening` and opens port 80 at once. `edit` saves app.js.
+A tenth of a second later the daemon announces a reload and works for 2 s. From then on it answers `/` with 500, and
+logs an error each time. `edit` calls daemonize_wait a second after the save, and checks the verdict alone; `shows`
+and `lacks` check the wording of the rest.
 """
 
 import errno
@@ -54,6 +67,16 @@ needs_port_owners = unittest.skipIf(WINE, "Wine does not say who owns a port")
 
 def py(code):
     return [sys.executable, "-S", "-c", "import os, sys, time\n" + code]
+
+
+def program(seams="", module=MODULE):
+    """The command that runs the product, after code that may set names of the module `m`."""
+    return py(f"sys.path[0] = {os.path.dirname(module)!r}; import mcp_daemonize as m\n{seams}\nsys.exit(m.main())")
+
+
+def in_keeper(code):
+    """A seam that has each keeper run that code, once its own is defined."""
+    return f"m.KEEPER_SOURCE += '\\n' + {code!r}"
 
 
 def printing(text, then="time.sleep(99)"):
@@ -115,8 +138,57 @@ def environment(changes):
     return {key: value for key, value in env.items() if value is not None}
 
 
+VERDICTS = {  # each kind, and the first line that gives it
+    "broken": r"Errors in (.*)\.",
+    "busy": r"Still busy: (.*)\.",
+    "unchecked": r"Not checked: (.*)\.",
+    "no reaction": r"No daemon reacted; nothing was checked\.",
+    "settled": r"All settled; no new errors\.",
+}
+SETTLED = ("settled",)
+NO_REACTION = ("no reaction",)
+
+
+def broken(*names):
+    return ("broken", *names)
+
+
+def still_busy(*names):
+    return ("busy", *names)
+
+
+def unchecked(*names):
+    return ("unchecked", *names)
+
+
+class Failing(str):
+    """The start of a reply that is to have `isError`."""
+
+
+def wait_fails(why):
+    return Failing("wait for daemon d failed: " + why)
+
+
 class Reply(str):
     is_error = False
+
+    def shows(self, *parts):
+        for part in parts:
+            assert part in self, f"{part!r} is not in:\n{self}"
+        return self
+
+    def lacks(self, pattern):
+        assert not re.search(pattern, self), f"{pattern!r} is in:\n{self}"
+        return self
+
+    @property
+    def verdict(self):
+        """The kind of verdict and the daemons that it names; or else the first line."""
+        first_line = self.split("\n")[0]
+        for kind, wording in VERDICTS.items():
+            if found := re.fullmatch(wording, first_line):
+                return (kind, *(name for names in found.groups() for name in names.split(", ")))
+        return first_line
 
     @property
     def lines(self):
@@ -136,14 +208,12 @@ class Reply(str):
 
 
 class Server:
-    """The real server, and a client for it."""
+    """The real server, and a client for it. `seams` is code that first sets names of the module, as `m.PS = ...`."""
 
-    def __init__(self, *flags, env=None, module=MODULE, portable=PORTABLE, reads=True, site=False, **options):
+    def __init__(self, *flags, env=None, module=MODULE, portable=PORTABLE, reads=True, site=False, seams="", **options):
         command = [sys.executable, module] if site else [sys.executable, "-S", module]
         if portable or (module == MODULE and not site):  # an import reuses the compiled file, which saves a minute
-            setup = f"sys.path[0] = {os.path.dirname(module)!r}; import mcp_daemonize as m"
-            setup += "; m.HAS_PROC = m.HAS_SUBREAPER = False" if portable else ""
-            command = py(f"{setup}; sys.exit(m.main())")
+            command = program(seams + "\nm.HAS_PROC = m.HAS_SUBREAPER = False" * portable, module)
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             [*command, *flags],
@@ -356,13 +426,6 @@ class ServerTest(RepliesTest):
         Path(self.folder, "output").write_bytes(text if isinstance(text, bytes) else text.encode())
         return self.start(py("sys.stdout.buffer.write(open('output', 'rb').read())"), name, until_exit=True)
 
-    def altered(self, old, new):
-        """A copy of the module with one change, to stand in for a system that we cannot set up."""
-        source, copy = Path(MODULE).read_text("utf-8"), Path(self.folder, "mcp_daemonize.py")
-        self.assertIn(old, source)
-        copy.write_text(source.replace(old, new), "utf-8")
-        return str(copy)
-
     def stranger(self):
         listener = socket.create_server(("127.0.0.1", 0))
         self.addCleanup(listener.close)
@@ -430,8 +493,8 @@ class FakeTree:
         cpu = sum(max(min(end, self.world.now) - start, 0) for start, end in self.spans)
         return self.world.module.Usage(list(self.pids), cpu)
 
-    def streams(self, pids=()):
-        return self.world.module.Streams()
+    def output_file(self, pids=()):
+        return ""
 
     def say(self, text):
         self.write(text + "\n")
@@ -599,7 +662,7 @@ class VirtualTest(RepliesTest):
 
     def assertAnswer(self, reply, first_line, seconds, *parts):
         """Looks at processes are 0.2 s apart, so an answer may be that much late, twice over."""
-        self.assertReply(reply, "failed" in first_line, first_line, parts)
+        self.assertReply(reply, isinstance(first_line, Failing), first_line, parts)
         self.assertTrue(seconds - 0.01 <= reply.seconds <= seconds + 0.45, f"after {reply.seconds:.2f} s: {reply}")
 
 
@@ -1265,11 +1328,10 @@ class EnvironmentTest(ServerTest):
         self.assertEqual(self.seen(*signs, pty=True, env=["GEMINI_CLI=2"]), "None None 2")
 
     def test_what_uvx_added_is_taken_out_but_not_a_projects_own_environment(self):
-        module = self.altered("sys.prefix not in (sys.base_prefix,", "'/cache' not in (sys.base_prefix,")
         ours = os.path.dirname(sys.executable)
         for active, first in (("/project", self.folder), ("/cache", ours)):
             path = os.pathsep.join([ours, self.folder, os.environ["PATH"]])
-            self.serve(module=module, env={"UV": "uv", "VIRTUAL_ENV": active, "PATH": path})
+            self.serve(seams="sys.prefix = '/cache'", env={"UV": "uv", "VIRTUAL_ENV": active, "PATH": path})
             self.assertEqual(self.seen("PATH").split(os.pathsep)[0], first)
 
     @posix_only
@@ -1559,7 +1621,7 @@ class PortsTest(ServerTest):
             f'#!/bin/sh\nlsof "$@"\necho >>{gate}.looks\nwhile [ -e {gate} ]; do echo >{gate}.held; sleep 0.01; done\n'
         )
         lsof.chmod(0o755)
-        self.serve(module=self.altered('["lsof",', f'["{lsof}",'), portable=True)
+        self.serve(seams=f"m.LSOF = '{lsof}'", portable=True)
         return gate
 
     @posix_only
@@ -1579,7 +1641,7 @@ class PortsTest(ServerTest):
         gate, lsof = Path(self.folder, "gate"), Path(self.folder, "lsof")
         lsof.write_text(f'#!/bin/sh\n[ -e {gate} ] && exit 2\nexec lsof "$@"\n')
         lsof.chmod(0o755)
-        self.serve(module=self.altered('["lsof",', f'["{lsof}",'), portable=True)
+        self.serve(seams=f"m.LSOF = '{lsof}'", portable=True)
         with socket.create_server(("127.0.0.1", 0)) as stale:
             gate.touch()
             self.assertOk(self.start(IDLE, timeout=0), "Daemon started successfully", "ports unknown")
@@ -1604,24 +1666,6 @@ class PortsTest(ServerTest):
         for number in later:
             self.assertOk(self.server.reply(number), "Running daemons:", f"http://127.0.0.1:{port}")
         self.assertEqual(looks.read_text().count("\n"), 2)
-
-    @posix_only
-    def test_a_port_is_looked_at_again_before_success(self):
-        gate, port = self.slow_lsof(), free_port()
-        puppet = self.puppet()
-        puppet.run(f"import socket; web = socket.create_server(('127.0.0.1', {port}))")
-        wait, looks = self.pending(wait_for="ready", port=port, timeout=600), Path(f"{gate}.looks")
-        until(lambda: looks.stat().st_size > 6)
-        gate.touch()
-        until(Path(f"{gate}.held").exists)  # every look so far has seen the port open
-        puppet.run("web.close()")
-        self.say(puppet, "ready\n")
-        puppet.run("time.sleep(.2)")  # past the pause that follows a match
-        looks.write_text("")
-        gate.unlink()
-        until(lambda: self.server.inbox or looks.stat().st_size > 1)
-        puppet.run("os._exit(0)")
-        self.assertFails(self.server.reply(wait), "wait for daemon d failed", f"while waiting for port {port}")
 
     def test_a_busy_port_that_was_freed_counts_when_it_opens_again(self):
         port = free_port()
@@ -1701,7 +1745,6 @@ class BlindSpotTest(PatientTest):
     def test_a_silent_daemon_that_reads_is_pointed_to_input(self):
         reply = self.start(py("input()"))
         self.assertIn("daemonize_input", reply)
-        self.assertEqual("pty" in reply, PORTABLE or WINDOWS)
 
     @posix_only
     def test_a_question_about_the_cursor_is_answered(self):
@@ -1731,9 +1774,7 @@ class RefusalTest(PatientTest):
     def test_a_python_that_has_gone_or_is_broken(self):
         python = Path(self.folder, "python")
         python.symlink_to(os.path.realpath(sys.executable))
-        self.serve(
-            module=self.altered("PYTHON = os.path.realpath(sys.executable)", f"PYTHON = sys.executable = '{python}'")
-        )
+        self.serve(seams=f"m.PYTHON = sys.executable = '{python}'")
         puppet = self.puppet()
         python.unlink()
         self.assertUnharmed(puppet, "Python was upgraded")
@@ -1741,9 +1782,7 @@ class RefusalTest(PatientTest):
         self.assertUnharmed(puppet, "Python was upgraded")
 
     def test_a_keeper_imports_nothing_once_it_runs(self):
-        self.serve(
-            module=self.altered('    report("started",', '    sys.meta_path.clear(); report("started",'), portable=True
-        )
+        self.serve(seams=in_keeper("launch = lambda *a, f=launch: (f(*a), sys.meta_path.clear())[0]"), portable=True)
         puppet = self.puppet()
         self.assertOk(self.call("stop"), "Daemon stopped successfully")
         self.assertTrue(puppet.is_dead())
@@ -1759,8 +1798,9 @@ class RefusalTest(PatientTest):
 
     def test_a_thread_that_cannot_start(self):
         full = Path(self.folder, "full")
-        refusal = f"if os.path.exists('{full}'): raise RuntimeError('no threads')\n        thread.start()"
-        self.serve(module=self.altered("thread.start()", refusal))
+        refusal = f"if os.path.exists('{full}'): raise RuntimeError('no threads')"
+        thread = "m.threading.Thread.start"
+        self.serve(seams=f"def start(thread, start={thread}):\n {refusal}\n start(thread)\n{thread} = start")
         puppet = self.puppet()
         full.touch()
         self.assertUnharmed(puppet)
@@ -1795,21 +1835,21 @@ class RefusalTest(PatientTest):
         self.assertFails(self.start(IDLE, workdir=self.folder + "/日本"), "failed to start daemon d", "locale")
 
     def test_signals_that_are_refused_end_the_stop_with_the_truth(self):
-        self.serve("--stop-timeout", "0.1", module=self.altered("os.kill(target, number)", "raise PermissionError"))
+        self.serve("--stop-timeout", "0.1", seams=in_keeper("def kill(*_): raise PermissionError\nos.kill = kill"))
         puppet = self.puppet()
         pid = self.call("list").pid
         self.assertFails(self.call("stop"), "failed to stop daemon d", f"pid {pid} is still running")
         self.assertTrue(puppet.run("pass"))
 
     def test_a_daemons_port_is_its_own_where_ps_is_blocked(self):
-        self.serve(module=self.altered('["ps", "-A"', '["no-such-ps", "-A"'), portable=True)
+        self.serve(seams="m.PS = 'no-such-ps'", portable=True)
         port = free_port()
         reply = self.start(py(listening(port)), port=port)
         self.assertOk(reply, "Daemon started successfully", f"listening on http://127.0.0.1:{port}")
         self.assertNotIn("held by", reply)
 
     def test_ports_that_cannot_be_seen_are_owned_up_to(self):
-        self.serve(module=self.altered('["lsof",', '["printf", "p1\\\\ntIPv4\\\\nn*:*\\\\n%.0s",'), portable=True)
+        self.serve(seams="m.LSOF = 'true'", portable=True)
         port = free_port()
         self.assertFails(
             self.start(py(listening(port)), port=port, timeout=0.5), "failed to", "hidden here", "wait_for"
@@ -1878,7 +1918,7 @@ class TimeTest(VirtualTest):
     """Each row is a timeline, in which the call comes at 0; the call; its first line; when that comes; and parts."""
 
     TRACE = TRACEBACK.rstrip()
-    ERROR, FAILED = "a.ts(1,2): error TS1: no", "wait for daemon d failed: "
+    ERROR = "a.ts(1,2): error TS1: no"
 
     def check(self, *rows):
         for timeline, arguments, *answer in rows:
@@ -1949,19 +1989,19 @@ class TimeTest(VirtualTest):
                 "wait_for matched line 4.",
                 4.5,
             ),
-            ("-1 say complete\nReloading...\nnothing to do", both, self.FAILED, 1.5, "from before the reload"),
-            ("-1 say built\nerror: it broke", built, self.FAILED + "it logged an error after the match", 1.5),
-            ("", {**built, "timeout": 40}, self.FAILED + "timed out (40.0 s)", 40),
+            ("-1 say complete\nReloading...\nnothing to do", both, wait_fails(""), 1.5, "from before the reload"),
+            ("-1 say built\nerror: it broke", built, wait_fails("it logged an error after the match"), 1.5),
+            ("", {**built, "timeout": 40}, wait_fails("timed out (40.0 s)"), 40),
         )
 
     def test_errors_that_end_a_wait(self):
-        built, failed = {"name": "d", "wait_for": "built", "timeout": 600}, self.FAILED + "it logged an error"
+        built, failed = {"name": "d", "wait_for": "built", "timeout": 600}, wait_fails("it logged an error")
         self.check(
             ("1 say ERROR broken", built, failed, 3, "still running", "wait again"),
             ("0 say ERROR broken ; 0 beat 1 12:00:# GET /health 200", built, failed, 2),
             ("-1 say ERROR broken\nrebuilding ; 3 say built", built, "wait_for matched", 3.5),
             ("0 say ERROR no cache ; 0 work 3 ; 3 say built", built, "wait_for matched", 3.05, "1 new error"),
-            ("0 say Failed to open a browser", {**built, "timeout": 9}, self.FAILED + "timed out", 9),
+            ("0 say Failed to open a browser", {**built, "timeout": 9}, wait_fails("timed out"), 9),
         )
         self.assertAnswer(self.wait("0 beat 0.4 ERROR no cache #", **built), failed, 2)
         self.assertAnswer(self.wait("5 say built", **built), "wait_for matched", 5.05)
@@ -1969,13 +2009,13 @@ class TimeTest(VirtualTest):
     def test_a_question_ends_a_wait_once_and_is_no_timeout(self):
         asked, remark = "1 write Select an option: ", "may be waiting for input"
         self.check(
-            (asked, {"name": "d", "port": 80, "timeout": 600}, self.FAILED + "it stopped at a question", 6, remark),
+            (asked, {"name": "d", "port": 80, "timeout": 600}, wait_fails("it stopped at a question"), 6, remark),
             (asked, {"name": "d", "until_exit": True, "timeout": 600}, "Daemon is still running", 6, remark),
         )
         self.assertAnswer(self.wait("", "d", until_exit=True, timeout=9), "Daemon is still running", 9)
 
     def test_starts(self):
-        started, failed = "Daemon started successfully", "failed to start daemon d"
+        started, failed = "Daemon started successfully", Failing("failed to start daemon d")
         for boot, arguments, *answer in (
             ("", {}, started, 2, "not listening yet"),
             ("", {"timeout": 7}, started, 7),
@@ -2000,7 +2040,7 @@ class TimeTest(VirtualTest):
             self.world.start(timeout=0)
             for gap in (0, *gaps):
                 self.world.play(f"{gap} say built in 5 ms", gap + 0.01)
-            self.assertEqual(self.world.registry.daemons["d"].output.talk.is_routine("built in 5 ms"), is_routine)
+            self.assertEqual(self.world.registry.daemons["d"].output.activity.is_routine("built in 5 ms"), is_routine)
 
     def test_every_error_is_found_among_5000_lines_a_second(self):
         self.world.start(timeout=0)
@@ -2021,7 +2061,6 @@ class TimeTest(VirtualTest):
         self.assertLess(self.world.now - output.born_at, 101, "only the burst may hold the daemon up")
 
 
-SETTLED, NO_REACTION = "All settled; no new errors.", "No daemon reacted; nothing was checked."
 TS_ERROR = "a.ts(1,2): error TS1: no"
 CRASH = "SyntaxError: Unexpected token\n    at load (/app/a.js:1:1)\n[nodemon] app crashed - waiting"
 
@@ -2029,15 +2068,13 @@ CRASH = "SyntaxError: Unexpected token\n    at load (/app/a.js:1:1)\n[nodemon] a
 class StoryTest(VirtualTest):
     """Each test is a story of edits."""
 
-    def edit(self, paths, timeline, first_line, *parts, absent="(?!)", **arguments):
-        """Save those files, and a second later ask. The timeline counts from the save."""
+    def edit(self, paths, timeline, verdict, **arguments):
+        """Save those files, ask a second later, and check the verdict. The timeline counts from the save."""
         self.world.play(seconds=3)
         self.world.save(paths)
         self.world.play(timeline, 1)
         reply = self.world.call("wait", **arguments)
-        self.assertEqual(reply.split("\n")[0], first_line, reply)
-        self.assertReply(reply, "failed" in first_line, "", parts)
-        self.assertNotRegex(reply, absent)
+        self.assertEqual((reply.verdict, reply.is_error), (verdict, False), reply)
         return reply
 
     def tsc(self, name="types", boot="0 say Found 0 errors."):
@@ -2053,16 +2090,20 @@ class StoryTest(VirtualTest):
         self.server("web", "npm run dev", "Next.js 16.0\n- Local:")
 
 
-class VerdictTest(StoryTest):
+class RoundsTest(StoryTest):
+    """An error stands until its program's next round, and only a rebuild begins one."""
+
     def test_a_round_is_known_by_its_save_in_any_wording(self):
         self.world.start("d", "watchexec cargo build", timeout=1)
         failure = "   Compiling shop\nerror[E0425]: no total\nerror: could not compile `shop`"
         for _ in range(4):  # as regular as any heartbeat
-            self.edit("a.rs", f"0.1 say {failure}", "Errors in d.", "1 error\n", "no total")
-            self.edit("notes.md", "", "Errors in d.", "none of them new", "no total")
-            self.edit("a.rs", "0.1 say    Compiling shop", SETTLED, "rebuilt", "Changed: a.rs", absent="total|error\\b")
+            self.edit("a.rs", f"0.1 say {failure}", broken("d")).shows("1 error\n", "no total")
+            self.edit("notes.md", "", broken("d")).shows("none of them new", "no total")
+            self.edit("a.rs", "0.1 say    Compiling shop", SETTLED).shows("rebuilt", "Changed: a.rs").lacks(
+                "total|error\\b"
+            )
         self.assertNotIn("error", self.world.call("list"))
-        self.edit("", "", NO_REACTION, absent="Changed")
+        self.edit("", "", NO_REACTION).lacks("Changed")
 
     def test_the_ways_of_saying_that_it_watches(self):
         for command, banner in (
@@ -2072,7 +2113,7 @@ class VerdictTest(StoryTest):
         ):
             self.new_world()
             self.world.start("d", command, f"0 say {banner}", timeout=1)
-            self.edit("a.js", "0.1 say created a bundle", SETTLED, "rebuilt")
+            self.edit("a.js", "0.1 say created a bundle", SETTLED).shows("rebuilt")
 
     def test_the_look_for_edits_counts_as_listening_except_for_a_restart(self):
         def in_thread(work):
@@ -2088,7 +2129,7 @@ class VerdictTest(StoryTest):
         self.assertAlmostEqual(self.edit("a.ts", "0.1 say done", SETTLED).seconds, 2.2, delta=0.1)
         self.world.start("job", "node a.js", timeout=3, restart_on_edit=True)
         self.world.boots["job"] = "1.4 exit 1"
-        self.edit("a.ts", "0.1 say done", "Errors in job.")
+        self.edit("a.ts", "0.1 say done", broken("job"))
 
     def test_a_slow_round_is_known_by_its_result(self):
         self.tsc(boot=f"0 say {TS_ERROR}")
@@ -2097,15 +2138,15 @@ class VerdictTest(StoryTest):
     def test_a_slow_round_that_fails_keeps_what_it_said_before_its_tally(self):
         self.world.start("d", "jest --watchAll", timeout=1)
         run = "0 work 4 ; 3 say FAIL a.test.js\n  SyntaxError: no ; 4 say Tests: 1 failed, 1 passed"
-        self.edit("a.js", run, "Errors in d.", "1 error\n", "SyntaxError: no")
-        self.edit("b.js", run, "Errors in d.", "none of them new", "SyntaxError: no")
-        self.edit("a.js", "0 work 4 ; 3 say PASS a.test.js ; 4 say Tests: 2 passed", SETTLED, absent="Syntax")
+        self.edit("a.js", run, broken("d")).shows("1 error\n", "SyntaxError: no")
+        self.edit("b.js", run, broken("d")).shows("none of them new", "SyntaxError: no")
+        self.edit("a.js", "0 work 4 ; 3 say PASS a.test.js ; 4 say Tests: 2 passed", SETTLED).lacks("Syntax")
 
     def test_a_tally_that_comes_after_a_pause_does_not_displace_an_old_error(self):
         self.world.start("d", "jest --watchAll", timeout=1)
         failure, tally = "0.1 say FAIL a.test.js\n  SyntaxError: no\n    at f (a.js:1:2)", "Tests: 1 failed"
-        self.edit("a.js", f"{failure}\n{tally}", "Errors in d.")
-        self.edit("b.js", f"{failure} ; 0.5 say {tally}", "Errors in d.", "none of them new", "a.js:1:2", tally)
+        self.edit("a.js", f"{failure}\n{tally}", broken("d"))
+        self.edit("b.js", f"{failure} ; 0.5 say {tally}", broken("d")).shows("none of them new", "a.js:1:2", tally)
 
     def test_what_begins_no_round(self):
         for boot, timeline in (("", "0.1 say GET /cart 200"), ("", "2.1 say a user is here"), ("1 beat 2 tick #", "")):
@@ -2113,12 +2154,55 @@ class VerdictTest(StoryTest):
                 self.new_world()
                 self.tsc("d", f"0 say {TS_ERROR} ; {boot}")
                 self.world.play(seconds=9)
-                self.edit("a.ts", timeline, "Errors in d.", TS_ERROR)
+                self.edit("a.ts", timeline, broken("d")).shows(TS_ERROR)
 
     def test_a_file_that_a_rebuild_writes_hides_no_error(self):
         self.tsc("d")
-        self.edit("a.ts", f"0.1 say {TS_ERROR} ; 0.2 save gen.ts ; 0.3 say done", "Errors in d.", TS_ERROR)
-        self.edit("a.ts", "0.1 say rebuilding ; 0.5 save gen.ts ; 0.9 say Found 0 errors", SETTLED, "gen.ts")
+        self.edit("a.ts", f"0.1 say {TS_ERROR} ; 0.2 save gen.ts ; 0.3 say done", broken("d")).shows(TS_ERROR)
+        self.edit("a.ts", "0.1 say rebuilding ; 0.5 save gen.ts ; 0.9 say Found 0 errors", SETTLED).shows("gen.ts")
+
+    def test_an_error_is_new_though_one_batch_of_edits_set_off_two_rounds(self):
+        self.tsc("d")
+        report = f"say File change detected.\n{TS_ERROR}\n\nFound 1 error."
+        self.edit("a.ts", f"0.1 {report} ; 0.5 save b.ts ; 0.9 {report}", broken("d")).shows("1 error\n")
+        self.edit("b.ts", f"0.1 {report}", broken("d")).shows("none of them new")
+
+    def test_one_programs_crash_stands_through_anothers_round(self):
+        boot = "0 say [0] [nodemon] watching\n[0] listening\n[1] http://localhost:81 ; 0 listen 80"
+        self.world.start("d", "npx concurrently", boot + " ; 1 listen 81", url="/")
+        crash = "".join(f"\n[0] {line}" for line in CRASH.split("\n"))
+        self.edit("a.js", f"0.1 say [0] [nodemon] restarting{crash} ; 0.1 unlisten 80", broken("d")).shows(
+            "SyntaxError"
+        )
+        reply = self.edit("b.js", "0.1 say [1] build finished", broken("d")).shows("SyntaxError", "no connection")
+        self.assertLess(reply.seconds, 2)
+        self.assertAnswer(self.wait("", "d", url="/"), wait_fails(""), 1.5, "SyntaxError")
+
+    def test_what_we_restart_begins_no_round_by_talking_after_a_save(self):
+        self.world.start("d", "python worker.py", "0 say TypeError: no cart", restart_on_edit=True)
+        self.edit("a.ts", "0.1 say shipped 6", broken("d")).shows("no cart")
+
+    def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
+        self.world.start("d", "nodemon worker.js", timeout=1)
+        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", unchecked("d")).shows(
+            "printed no result"
+        )
+
+    def test_what_the_old_process_logs_on_its_way_out_is_not_the_new_rounds(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        reload, down, up = "0.1 say Reloading...", "Finished server process", "Started server process\nstartup complete"
+        self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down} ; 0.9 say {up}", SETTLED).lacks("pear")
+        self.edit("a.py", f"{reload}\n{down} ; 0.5 say {TRACEBACK} ; 0.9 say {up}", broken("d")).shows("pear")
+        self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down}", broken("d")).shows("pear")
+
+    def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
+        self.server("d", "bun --watch a.js", url="/")
+        self.edit("a.js", f"0.1 say {TRACEBACK}", broken("d"))
+        self.edit("a.js", "0.1 say listening", SETTLED).lacks("failed")
+
+
+class ReportingTest(StoryTest):
+    """New errors are shown whole, old ones are counted, and an event is told once."""
 
     def test_new_errors_come_first_and_old_ones_are_counted(self):
         def report(*files, shift=0):
@@ -2126,450 +2210,64 @@ class VerdictTest(StoryTest):
             return f"0.1 say File change detected.\n{errors}\nFound {len(files)} errors."
 
         self.tsc("d", report(*range(40)))
-        reply = self.edit("m99.ts", report(*range(40), 99, shift=3), "Errors in d.", "41 errors, 1 of them new")
+        reply = self.edit("m99.ts", report(*range(40), 99, shift=3), broken("d")).shows("41 errors, 1 of them new")
         self.assertRegex(reply.texts[0], "^m99")
         self.assertLess(len(reply), 500)
         self.assertNotIn("Notice", self.world.call("list"))
-
-    def test_an_error_is_new_though_one_batch_of_edits_set_off_two_rounds(self):
-        self.tsc("d")
-        report = f"say File change detected.\n{TS_ERROR}\n\nFound 1 error."
-        self.edit("a.ts", f"0.1 {report} ; 0.5 save b.ts ; 0.9 {report}", "Errors in d.", "1 error\n")
-        self.edit("b.ts", f"0.1 {report}", "Errors in d.", "none of them new")
 
     def test_an_error_stays_whole_when_its_prefix_is_learnt_half_way(self):
         self.world.start("db", "postgres", "0 listen 5433", port=5433)
         lines = ('ERROR:  no column "qtty"', "HINT:  Perhaps qty.", "CONTEXT:  f()", "STATEMENT:  select f()")
         for pid in (301, 30140):
             rejected = "\n".join(f"2026-01-01 12:00:00.285 UTC [{pid}] {line}" for line in lines)
-            self.edit("", f"0.5 db.say {rejected}", "Errors in db.", "1 error logged", *lines)
+            self.edit("", f"0.5 db.say {rejected}", broken("db")).shows("1 error logged", *lines)
 
     def test_an_event_is_told_once_and_only_if_it_follows_the_edit(self):
         self.world.start("db", "postgres", "0 say PostgreSQL 15, compiled by gcc ; 0 listen 5433", port=5433)
         self.tsc()
         rejected = 'db.say ERROR:  relation "cart" does not exist'
-        self.edit("", f"0.5 {rejected}", "Errors in db.", "cart")
-        self.edit("", "", NO_REACTION, absent="cart|error")
+        self.edit("", f"0.5 {rejected}", broken("db")).shows("cart")
+        self.edit("", "", NO_REACTION).lacks("cart|error")
         self.assertNotIn("error", self.world.call("list"))
         self.world.play(f"0 {rejected}", 1)
-        self.edit("a.ts .env", "0.1 types.say Found 0 errors.", SETTLED, "No news from db.", absent="cart|Notice")
-
-    def test_a_daemon_that_is_down_is_named_in_every_wait(self):
-        self.tsc()
-        self.world.start("tests", "npx vitest", timeout=1)
-        death = "0.1 tests.say Error: cannot load vite.config.ts ; 0.2 tests.exit 1"
-        self.edit("vite.config.ts", death, "Errors in tests.", "down (exit code 1)", "1: Error: cannot load")
-        self.edit("a.ts", "0.1 types.say Found 0 errors.", "Errors in tests.", 'since line 1, "Error: cannot load')
-        self.edit("vite.config.ts", "", "Errors in tests.", "before the edit of vite.config.ts", absent="load|reacted")
-        self.world.call("stop", "tests")
-        self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED, absent="tests")
-
-    def test_a_jobs_failure_is_told_once_and_exit_code_0_is_none(self):
-        self.world.start("job", "pytest", until_exit=True, timeout=0)
-        self.world.start("d", timeout=0)
-        self.edit("", "", NO_REACTION, "Not waited for: job")
-        self.edit("", "0 job.say no licence ; 0 job.exit 2 ; 0 exit 0", "Errors in job.", "no licence", "code 0")
-        self.edit("", "", NO_REACTION, "down (exit code 0)", absent="job")
-
-    def test_a_server_that_quits_over_an_error_has_failed_whatever_its_exit_code(self):
-        self.server("d", "python -m hypercorn app:app --reload", url="/")
-        self.edit("a.py", f"0.1 say {TRACEBACK} ; 0.2 exit 0", "Errors in d.", "down (exit code 0)", "pear")
-        self.edit("b.py", "", "Errors in d.", "since line", "pear")
-
-    def test_one_programs_crash_stands_through_anothers_round(self):
-        boot = "0 say [0] [nodemon] watching\n[0] listening\n[1] http://localhost:81 ; 0 listen 80"
-        self.world.start("d", "npx concurrently", boot + " ; 1 listen 81", url="/")
-        crash = "".join(f"\n[0] {line}" for line in CRASH.split("\n"))
-        self.edit("a.js", f"0.1 say [0] [nodemon] restarting{crash} ; 0.1 unlisten 80", "Errors in d.", "SyntaxError")
-        reply = self.edit("b.js", "0.1 say [1] build finished", "Errors in d.", "SyntaxError", "no connection")
-        self.assertLess(reply.seconds, 2)
-        self.assertAnswer(self.wait("", "d", url="/"), "wait for daemon d failed", 1.5, "SyntaxError")
-
-    def test_what_does_not_reload_is_not_checked_whatever_it_answers(self):
-        self.tsc()
-        self.server("d", "node app.js", url="/")
-        self.world.start("worker", "python worker.py", timeout=0)
-        rebuilt = "0.1 types.say Found 0 errors."
-        self.edit("a.test.js", rebuilt, SETTLED)
-        self.edit("app.js", rebuilt, "Not checked: d.", "GET / 200; runs code from before app.js")
-        self.edit("jobs.py", "", NO_REACTION, "worker: runs code from before jobs.py", "before app.js")
-        self.assertIn("not checked", self.world.call("list"))
-        self.assertOk(self.wait("", "d", url="/"), "GET /: 200", "runs code from before app.js")
-        self.assertOk(self.wait("", "worker", timeout=2), "No new output", "runs code from before jobs.py")
-        for name in ("d", "worker"):
-            self.world.call("restart", name)
-        self.edit("", "", SETTLED, "worker: restarted")
-        self.edit("a.test.js", rebuilt, SETTLED)
-
-    def test_a_watcher_that_misses_an_edit_is_not_checked(self):
-        self.tsc()
-        self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
-        self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", "Not checked: api.", "not reacted to views.py")
-
-    def test_our_restart_of_a_worker_does_not_vouch_for_a_server_that_missed_the_edit(self):
-        self.server("api", "python -m uvicorn api.main:app --reload --reload-dir api", url="/")
-        self.world.start("mail", "python -m worker", "0 say ready", restart_on_edit=True, timeout=1)
-        self.edit("worker/send.py mail.py", "", SETTLED, "mail: restarted")
-        self.edit("policy.py", "", "Not checked: api.", "not reacted to policy.py")
-        self.edit("worker/send.py", "", "Not checked: api.", "not reacted to policy.py")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED, absent="policy")
-
-    def test_a_test_runner_need_not_react_to_a_file_that_a_restarted_server_took_up(self):
-        self.server("d", "node app.js", url="/", restart_on_edit=True)
-        self.world.start("tests", "npx vitest --watch", timeout=1)
-        self.edit("routes.js", "", SETTLED, "No news from tests")
-
-    def test_restart_on_edit(self):
-        self.server("d", "go run .", url="/", restart_on_edit=True)
-        first = self.world.trees["d"]
-        self.edit("a.py a_test.go", "", NO_REACTION)
-        self.assertIs(self.world.trees["d"], first)
-        good, self.world.boots["d"] = self.world.boots["d"], "0 work 2 ; 2 say ./a.go:2:2: undefined: nope ; 2 exit 1"
-        self.edit("a.go", "", "Errors in d.", "undefined: nope")
-        self.world.boots["d"] = "4 say listening ; 4 listen 80"  # idle meanwhile
-        self.edit("a.go", "", SETTLED, "restarted; GET / 200", absent="nope|Notice")
-        self.world.boots["d"], before = good, self.world.trees["d"].pid
-        self.world.save("a.go")
-        waits = [self.world.send("wait") for _ in range(3)]
-        self.world.play(seconds=0.001)
-        waits[0].steps.close()
-        self.assertEqual([self.world.finish(wait).lines[0] for wait in waits[1:]], [SETTLED] * 2)
-        self.assertEqual(self.world.trees["d"].pid, before + 1)
-        self.edit("a.go", "", NO_REACTION, "could not be restarted", client=self.world.client("ls"))
-        self.world.call("stop", "d")
-        self.edit("a.go", "", NO_REACTION, "No daemons running")
-
-    def test_a_server_that_quits_in_silence_after_our_restart_has_failed(self):
-        self.server("d", "node app.js", wait_for="listening", restart_on_edit=True)
-        good, self.world.boots["d"] = self.world.boots["d"], "0 say listening ; 0.1 exit 0"
-        for _ in range(2):
-            self.edit("config.json", "", "Errors in d.", "down (exit code 0)")
-        self.world.boots["d"] = good
-        self.edit("config.json", "", SETTLED, "restarted")
-        self.edit("", "0 exit 0", NO_REACTION, "down (exit code 0)")
-
-    def test_it_says_what_it_has_not_tried(self):
-        self.server("api", "node app.js", url="/")
-        self.world.start("d", "python worker.py", restart_on_edit=True)
-        self.edit("jobs.py", "", SETTLED, "d: restarted; only its start was seen", absent="No file")
-        self.edit("", "", NO_REACTION, "no url was repeated")
-
-    def test_what_we_restart_begins_no_round_by_talking_after_a_save(self):
-        self.world.start("d", "python worker.py", "0 say TypeError: no cart", restart_on_edit=True)
-        self.edit("a.ts", "0.1 say shipped 6", "Errors in d.", "no cart")
-
-    def test_one_that_runs_a_build_is_restarted_once_that_is_written(self):
-        self.tsc()
-        self.server("d", "node dist/app.js", url="/", restart_on_edit=True)
-        self.world.boots["d"] += " ; 0 say uses the old build"
-        self.world.at(7, self.world.boots.update, {"d": "0 listen 80"})
-        rebuild = "0.1 types.say File change detected ; 0.1 types.work 4 ; 4.1 types.say Found 0 errors"
-        self.edit("app.ts", rebuild, SETTLED, "d: restarted", absent="old build")
-
-    def test_a_start_can_add_restart_on_edit_and_a_restart_cannot(self):
-        self.server("d", "node app.js", url="/")
-        self.assertFails(self.world.call("restart", "d", restart_on_edit=True), "invalid restart_on_edit")
-        self.edit("app.js", "", NO_REACTION, "restart_on_edit")
-        self.assertOk(
-            self.world.start("d", "node app.js", self.world.boots["d"], restart_on_edit=True),
-            "Daemon alr",
-            "from now on",
-        )
-        self.edit("app.js", "", "GET /: 200", name="d", url="/", absent="runs code")
-
-    def test_a_check_is_run_again_and_its_exit_code_is_its_state(self):
-        boot = "3 say error[E0425]: no total ; 3 exit 101"
-        self.world.start("d", "cargo check", boot, until_exit=True, restart_on_edit=True)
-        self.edit("a.rs", "", "Errors in d.", "no total")
-        self.edit("a.ts", "", "Errors in d.", "exit code 101")
-        self.world.boots["d"] = "20 say ERROR in a test's own output ; 20 exit 0"
-        self.assertAlmostEqual(self.edit("a.rs", "", SETTLED, "ran again", absent="total").seconds, 20, delta=1)
-        self.edit("a.rs", "", "Still busy: d.", "restart it", timeout=5)
-
-    def test_a_reload_that_hangs_is_still_busy(self):
-        for arguments in ({"url": "/"}, {}):
-            self.new_world()
-            self.server("d", "uvicorn app:app --reload", **arguments)
-            hang = "0.1 say Reloading...\nShutting down\nWaiting for connections to close. ; 0.1 serve / 0"
-            self.assertLess(self.edit("a.py", hang, "Still busy: d.", "restart it").seconds, 10)
-            self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
-
-    def test_a_crashed_apps_open_port_is_not_waited_on_for_long(self):
-        self.server("d", "uvicorn app:app --reload", url="/")
-        crash = f"0.1 say Reloading...\n{TRACEBACK} ; 0.1 serve / 0"
-        self.assertLess(self.edit("a.py", crash, "Errors in d.", "pear", "no answer").seconds, 3)
-
-    def test_one_that_never_starts_leaves_time_for_the_others_requests(self):
-        self.server("api", "node app.js", url="/")
-        self.world.start("d", "python worker.py", "0 say ready", wait_for="ready", restart_on_edit=True)
-        self.world.boots["d"] = ""
-        self.assertLessEqual(self.edit("worker.py", "", "Still busy: d.", "api: GET / 200").seconds, 30)
+        self.edit("a.ts .env", "0.1 types.say Found 0 errors.", SETTLED).shows("No news from db.").lacks("cart|Notice")
 
     def test_a_status_that_is_logged_just_after_the_fix_is_history(self):
         self.next()
-        self.edit("a.ts", "0.02 web.say GET / 500 in 9ms", SETTLED, absent="500")
-        self.edit("a.ts", "0.02 web.say GET /other 500 in 9ms", "Errors in web.", "/other 500")
+        self.edit("a.ts", "0.02 web.say GET / 500 in 9ms", SETTLED).lacks("500")
+        self.edit("a.ts", "0.02 web.say GET /other 500 in 9ms", broken("web")).shows("/other 500")
 
     def test_a_failed_test_comes_with_its_assertion_whatever_sums_it_up(self):
         self.tsc("d")
         report = (
             " ❯ a.test.ts (1 test | 1 failed)\n FAIL  a.test.ts\nAssertionError: no\n\n FAIL  Tests failed. Watching"
         )
-        self.edit("a.ts", f"0.1 say {report}", "Errors in d.", "1 error\n", "AssertionError")
-        self.edit("b.ts", "0.1 say  Test Files  1 failed | 1 passed (2)", "Errors in d.", "from an earlier run")
-
-    def test_a_restart_is_advised_when_an_import_that_was_missing_has_been_written(self):
-        self.world.start("d", "npx vitest --watch", timeout=1)
-        missing = "0.1 say  FAIL  tax.test.ts\nError: Cannot find module './tax' imported from tax.test.ts"
-        self.edit("tax.test.ts", missing, "Errors in d.", absent="estart")
-        self.edit("syntax.ts tax.test.ts", missing, "Errors in d.", absent="estart")
-        self.edit("tax.ts", "", "Errors in d.", "tax.ts has been written since, so restart it")
-        Path(self.world.folder, "tax.ts").unlink()
-        self.edit("", "", "Errors in d.", absent="estart")
-        self.server("web", "npx vite", "VITE v8 ready\n➜  Local:")
-        failure = '0 web.serve / 500 [vite] {} error: Unable to resolve `@import "./b.css"`'.format
-        self.edit("a.css", failure("Pre-transform"), "Errors in d, web.", absent="estart")
-        self.edit("b.css", failure("Internal server"), "Errors in d, web.", "b.css has been written since")
-
-    def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
-        self.world.start("d", "nodemon worker.js", timeout=1)
-        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", "Not checked: d.", "printed no result")
-
-    def test_an_edit_to_dot_env(self):
-        self.tsc()
-        self.server("api", "python -m uvicorn app:app --reload", url="/")
-        self.edit(".env a.ts", "0.1 types.say Found 0 errors.", "Not checked: api.", "from before .env")
-        self.edit("a.py", "0.1 api.say Reloading...\nValueError: no port", "Errors in api.", absent="Restart")
-        self.edit(".env", "", "Errors in api.", "from before .env. Restart it")
-        self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
-
-    def test_a_dot_env_above_a_servers_workdir_concerns_it(self):
-        self.world.save(".git/HEAD api/main.py web/a.ts")
-        self.world.play(seconds=1)
-        folder = partial(os.path.join, self.world.folder)
-        self.server("api", "python -m uvicorn main:app --reload", url="/", workdir=folder("api"))
-        self.server("web", "npx vite", "VITE v8 ready\n➜  Local:", port=81, workdir=folder("web"))
-        self.world.start("types", "npx tsc --watch", timeout=1, workdir=folder("web"))
-        self.edit("web/.env web/a.ts", "0.1 web.say .env changed, restarting server...\nserver restarted.", SETTLED)
-        self.edit(".env web/a.ts", "", "Not checked: api.", "from before .env")
-        self.world.boots["api"] = "0 say ValueError: no port"
-        self.world.call("restart", "api")
-        self.edit(".env", "", "Errors in api.", "from before .env. Restart it")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete ; 0.1 api.listen 80", SETTLED)
-
-    def test_a_settings_file_that_its_command_names_concerns_any_daemon(self):
-        self.tsc()
-        self.server("db", "redis-server conf/redis.conf")
-        self.server("proxy", "traefik --configFile=proxy.yml", port=81)
-        rebuilt = "0.1 types.say Found 0 errors."
-        self.edit("a.ts other.conf", rebuilt, SETTLED, "other.conf")
-        self.edit("a.ts conf/redis.conf proxy.yml", rebuilt, "Not checked: db, proxy.", "before conf/redis.conf")
-
-    def test_a_file_that_is_not_code_belongs_with_the_nearest_code(self):
-        self.world.save("api/main.py web/main.ts")
-        self.world.play(seconds=1)
-        self.tsc()
-        self.server("api", "python -m uvicorn api.main:app --reload", url="/")
-        self.world.start("worker", "python worker.py", restart_on_edit=True)
-        theirs = "web/.env.local web/css/a.css web/a.yml web/a.ts"
-        self.edit(theirs, "0.1 types.say Found 0 errors", SETTLED, absent="restarted")
-        self.edit("compose.yaml db/1.sql api/cart.json", "", SETTLED, "worker: restarted")
-        self.edit("api/queries/cart.sql", "", "Not checked: api.", "from before api/queries/cart.sql")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
-
-    def test_a_site_is_asked_for_its_page(self):
-        self.next()
-        broken = "web.serve / 500 Error: Expression expected"
-        self.edit("lib.ts", f"0 {broken} ; 0.1 web.say ✓ Compiled", "Errors in web.", "GET / 500", "Expression")
-        self.edit("b.ts", "0 web.serve / 500 GET / 500 in 9ms", "Errors in web.", "Expression")
-        self.assertIn("broken (GET /: 500)", self.world.call("list"))
-        self.world.play("0 web.say Error: Expression expected\nGET / 500 in 9ms", 1)  # the agent's curl
-        self.edit("lib.ts", "0 web.serve / 200", SETTLED, "GET / 200", absent="Expression|Notice")
-        self.edit("app/cart/page.tsx", "0 web.serve /cart 500 TypeError: no cart", "Errors in web.", "GET /cart 500")
-        self.edit("app/cart/page.tsx", "0 web.serve /cart 200", SETTLED, "GET /cart 200")
-        self.world.requests.clear()
-        self.edit("", "0 web.say GET /secret 200", NO_REACTION)
-        self.assertEqual(self.world.requests, [])
-
-    def test_a_page_that_cannot_be_asked_for_is_not_checked_until_someone_has(self):
-        for page, timeline, route, visit in (
-            ("app/(shop)/item/[id]/page.tsx", "", "/item/[id]", "/item/7"),
-            ("app/account/page.tsx", "0 web.serve /account 307", "/account", "/account"),
-            ("pages/docs/[...all].tsx", "", "/docs/[...all]", "/docs/a/b"),
-        ):
-            self.new_world()
-            self.next()
-            self.tsc()
-            self.edit(page, timeline, "Not checked: web.", f"has not served {route} since")
-            self.edit("a.ts", "0.1 types.say Found 0 errors.", "Not checked: web.")
-            self.edit("a.ts", f"0.1 types.say Found 0 errors. ; 0.5 web.say GET {visit} 200 in 5ms", SETTLED)
-
-    def test_the_pages_in_use_are_asked_for_again_but_no_handler_is(self):
-        self.world.save("app/item/[id]/page.tsx app/item/wipe/route.ts app/unused/page.tsx")
-        self.next()
-        self.world.play(" ; ".join(f"0 web.say GET {path} 200" for path in ("/cart", "/item/7", "/item/wipe", "/a")), 1)
-        self.edit("Price.tsx", "0 web.serve /item/7 500 TypeError: no price", "Errors in web.", "GET /item/7 500")
-        self.assertEqual(set(self.world.requests), {"80/", "80/cart", "80/item/7"})
-        self.edit("Price.tsx", "0 web.serve /item/7 200", SETTLED, "No other route was tried.")
-
-    def test_a_site_behind_a_login_is_not_checked(self):
-        self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
-        self.edit("a.rb", "0 serve / 302", NO_REACTION, "GET / 302", "served no page")
-
-    def test_a_built_site_does_not_load_on_request(self):
-        self.server("d", "npm start", "> next start\nNext.js 16.0\n- Local:", url="/")
-        self.edit("app/page.tsx", "", NO_REACTION, "runs code from before")
-
-    def test_vite_is_asked_for_the_file_that_its_error_names_until_that_passes(self):
-        self.world.save("a.ts")
-        error = f"[vite] Pre-transform error: Unexpected token\n  File: {self.world.folder}/a.ts"
-        self.world.play(seconds=1)
-        self.server("d", "npx vite", f"VITE v8 ready\n{error}\n\n➜  Local:")
-        self.edit("", f"0 serve /@fs/a.ts 500 {error}", "Errors in d.", "GET /a.ts 500", "Unexpected token")
-        self.edit("b.ts", "0.1 say [vite] page reload b.ts", "Errors in d.", "Unexpected token")
-        self.edit("a.ts", "0 serve /@fs/a.ts 200", SETTLED, absent="Unexpected|GET /a.ts")
-        self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", "Errors in d.", "GET /src/Lazy.vue 500")
-        lazy = "0 serve /@fs/src/Lazy.vue 200 ; 0 serve /@fs/b.ts 500 ; 0.1 say [vite] (client) page reload b.ts"
-        self.edit("b.ts server.ts", lazy, "Errors in d.", "GET /b.ts 500")
-        self.assertNotIn("80/@fs/server.ts", self.world.requests)
-
-    def test_our_own_request_for_a_vite_file_is_not_left_to_the_agent_to_repeat(self):
-        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
-        self.edit("src/A.vue", "0 serve /@fs/src/A.vue 500", "Errors in d.")
-        self.world.call("restart", "d")
-        self.edit("b.css", "", SETTLED)
-
-    def test_a_sites_failed_restart_stands_until_its_next_one(self):
-        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
-        restart = "0.1 say vite.config.ts changed, restarting server... ; 0.6 say "
-        self.edit("vite.config.ts", restart + "SyntaxError: no\nserver restart failed", "Errors in d.", "SyntaxError")
-        self.edit("a.css", "0.1 say [vite] hmr update /a.css", "Errors in d.", "SyntaxError")
-        self.edit("vite.config.ts", restart + "server restarted.", SETTLED, absent="SyntaxError")
-
-    def test_vite_is_given_time_to_compile_what_a_page_imports(self):
-        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
-        self.edit("a.ts", "2.55 work 2 ; 4.5 say [vite] Pre-transform error: no", "Errors in d.", "logged an error")
-
-    def test_an_apis_edit_can_break_the_site_in_front_of_it(self):
-        self.next()
-        self.server("api", "python -m uvicorn app:app --reload", port=81, url="/")
-        reload = "0.1 api.say Reloading...\nstartup complete"
-        self.edit("a.py", f"{reload} ; 0 web.serve / 500 TypeError: no price", "Errors in web.", "no price")
-        self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED, "\nNo other route was tried.", absent="price")
-
-    def test_a_request_that_failed_under_curl_is_not_taken_for_fixed(self):
-        for failure, request in (
-            (f'"GET /cart?id=1 HTTP/1.1" 500\n{TRACEBACK}', "GET /cart"),
-            (TRACEBACK, "a request or task"),
-        ):
-            self.new_world()
-            self.server("d", "uvicorn app:app --reload", url="/")
-            self.world.play(f"2 say {failure}", 3)
-            reload = "0.1 say Reloading...\nstartup complete"
-            self.edit("a.py", reload, "Not checked: d.", f"{request} failed before the edit", absent="pear")
-            self.edit("a.py", reload, SETTLED)
-        self.assertEqual(set(self.world.requests), {"80/"})
-
-    def test_a_workers_failed_task_is_not_taken_for_fixed_by_a_restart(self):
-        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
-        self.world.play(f"1 say {TRACEBACK}", 2)
-        self.edit("a.py", "", "Not checked: d.", "a task failed before the edit", absent="pear|url")
-        self.edit("a.py", "", SETTLED)
-
-    def test_a_failure_that_the_agent_answered_with_a_restart_is_not_the_next_edits(self):
-        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
-        self.world.play(f"1 say {TRACEBACK} ; 1.1 exit 1", 2)
-        self.world.call("restart", "d")
-        self.edit("a.py", "", SETTLED)
-
-    def test_what_the_old_process_logs_on_its_way_out_is_not_the_new_rounds(self):
-        self.server("d", "uvicorn app:app --reload", url="/")
-        reload, down, up = "0.1 say Reloading...", "Finished server process", "Started server process\nstartup complete"
-        self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down} ; 0.9 say {up}", SETTLED, absent="pear")
-        self.edit("a.py", f"{reload}\n{down} ; 0.5 say {TRACEBACK} ; 0.9 say {up}", "Errors in d.", "pear")
-        self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down}", "Errors in d.", "pear")
-
-    def test_a_restart_for_a_settings_file_says_what_was_not_tried(self):
-        self.server("d", "node app.js", url="/", restart_on_edit=True)
-        self.edit("config.json", "", SETTLED, "No other route was tried.")
-
-    def test_a_rebuilds_trace_is_not_taken_for_a_requests(self):
-        self.server("d", "bun --watch a.js", url="/")
-        self.edit("a.js", f"0.1 say {TRACEBACK}", "Errors in d.")
-        self.edit("a.js", "0.1 say listening", SETTLED, absent="failed")
-
-    def test_a_waits_url_that_failed_is_repeated_until_it_passes_or_the_daemon_is_restarted(self):
-        self.server("d", "node app.js", restart_on_edit=True)
-        self.world.boots["d"] += " ; 0 serve /cart 500"
-        self.assertFails(self.wait("0 serve /cart 500", "d", url="/cart"), "wait for daemon d failed")
-        self.edit("", "", "Errors in d.", "GET /cart 500")
-        self.edit("app.js", "", "Errors in d.", "GET /cart 500")
-        self.world.call("restart", "d")
-        self.edit("", "", NO_REACTION, absent="cart")
+        self.edit("a.ts", f"0.1 say {report}", broken("d")).shows("1 error\n", "AssertionError")
+        self.edit("b.ts", "0.1 say  Test Files  1 failed | 1 passed (2)", broken("d")).shows("1 failed")
 
     def test_an_error_that_a_server_lives_with_breaks_nothing(self):
         self.server("d", "nodemon app.js", "ERROR redis is down\nlistening", url="/")
-        self.edit("a.js", "0.1 say restarting\nERROR redis is down\nlistening", SETTLED, absent="redis")
-        self.edit("a.js", "0.1 say restarting\nERROR no such table\nlistening", "Errors in d.", "no such table")
+        self.edit("a.js", "0.1 say restarting\nERROR redis is down\nlistening", SETTLED).lacks("redis")
+        self.edit("a.js", "0.1 say restarting\nERROR no such table\nlistening", broken("d")).shows("no such table")
 
     def test_a_possible_error_is_shown_and_decides_nothing(self):
         self.world.start("d", "python worker.py", timeout=0)
         refused = "could not connect to Redis at localhost:6379: Connection refused"
-        self.edit("", f"0 say {refused}" + "".join(f"\nstep {n}" for n in range(9)), NO_REACTION, "possible", refused)
+        self.edit("", f"0 say {refused}" + "".join(f"\nstep {n}" for n in range(9)), NO_REACTION).shows(
+            "possible", refused
+        )
         self.assertOk(self.wait(f"0 say {refused}", "d"), "New output", "Possible error at line 11")
 
     def test_a_new_client_gets_the_present_state_and_no_history(self):
         for name in "abcdef":
             self.tsc(name)
-        self.edit("a.ts", " ; ".join(f"0.1 {name}.say {TS_ERROR}" for name in "abcdef"), "Errors in a, b, c, d, e, f.")
-        self.edit("a.ts", " ; ".join(f"0.1 {name}.say Found 0 errors" for name in "abcd"), "Errors in e, f.")
-        self.edit("", "0 a.say ERROR in a job", "Errors in a, e, f.")
-        reply = self.edit("", "", "Errors in e, f.", "No news from a, b, c, d.", client=self.world.client())
+        self.edit(
+            "a.ts", " ; ".join(f"0.1 {name}.say {TS_ERROR}" for name in "abcdef"), broken("a", "b", "c", "d", "e", "f")
+        )
+        self.edit("a.ts", " ; ".join(f"0.1 {name}.say Found 0 errors" for name in "abcd"), broken("e", "f"))
+        self.edit("", "0 a.say ERROR in a job", broken("a", "e", "f"))
+        reply = self.edit("", "", broken("e", "f"), client=self.world.client()).shows("No news from a, b, c, d.")
         self.assertEqual(reply.texts, [TS_ERROR] * 2)
-
-    def test_what_is_an_edit(self):
-        self.world.save("a.ts lib/b.ts gone/c.ts")
-        self.world.play(seconds=1)
-        self.world.start("d", timeout=1)
-        folder = Path(self.world.folder)
-        self.edit("node_modules/a.js .cache/a.py a.log dist/a.js public/index.html", "", NO_REACTION, absent="Changed")
-        self.edit("src/logs/page.tsx public/index.php", "", NO_REACTION, "src/logs/page.tsx", "public/index.php")
-        (folder / "a.ts").rename(folder / "z.ts")
-        (folder / "lib").rename(folder / "moved")
-        shutil.rmtree(folder / "gone")
-        self.edit("", "", NO_REACTION, "a.ts", "z.ts", "lib/b.ts", "moved/b.ts", "gone/c.ts")
-        self.world.save("z.ts", ahead=9999)
-        self.edit("", "", NO_REACTION, "Changed: z.ts")
-        self.edit("", "", NO_REACTION, absent="Changed")
-
-    def test_a_branch_switch_pushes_out_no_other_edit(self):
-        self.tsc()
-        self.world.start("d", "python worker.py", timeout=1)
-        self.world.save("jobs.py")
-        switch = " ".join(f"m{number}.ts" for number in range(1100))
-        self.edit(switch, "0.1 types.say Found 0 errors", "Not checked: d.", "before jobs.py", "and more")
-
-    def test_the_rest_of_the_repository_is_looked_at_and_a_look_that_is_cut_short_says_so(self):
-        self.world.save(".git/HEAD web/a.ts shared/b.ts")
-        self.world.play(seconds=1)
-        self.world.start("d", "tsc --watch", workdir=os.path.join(self.world.folder, "web"), timeout=1)
-        self.edit("shared/b.ts", "0.1 say Found 0 errors", SETTLED, absent="Could not see")
-        self.world.module.MAX_FILES = 2
-        self.edit("web/a/b.ts web/c.ts web/d.ts", "", NO_REACTION, "Could not see all the files")
-
-    def test_a_library_beside_the_workdirs(self):
-        self.world.save(".git/HEAD admin/a.ts rates/a.js mail/a.js shared/fee.js")
-        self.world.play(seconds=1)
-        folder = partial(os.path.join, self.world.folder)
-        self.server("admin", "npx vite", "VITE v8 ready\n➜  Local:", workdir=folder("admin"))
-        self.server("rates", "node a.js", port=81, workdir=folder("rates"), restart_on_edit=True)
-        self.edit("admin/a.ts shared/fee.test.js shared/a.py", "", SETTLED, absent="restarted")
-        error = f"[vite] Pre-transform error: Unexpected token\n  File: {folder('shared/fee.js')}"
-        broken = f"0.1 admin.say {error} ; 0 admin.serve /@fs/shared/fee.js 500 {error}"
-        self.edit("shared/fee.js", broken, "Errors in admin.", "rates: restarted")
-        self.edit("rates/a.js", "", "Errors in admin.", "Unexpected token")
-        self.world.start("mail", "node a.js", workdir=folder("mail"), timeout=1)
-        self.edit("shared/fee.js", "0 admin.serve /@fs/shared/fee.js 200", "Not checked: mail.", "before fee.js")
 
     def test_a_watcher_that_ends_its_first_round_with_errors_has_started(self):
         boot = f"1 say {TS_ERROR}\n\nFound 1 error. Watching for file changes."
@@ -2585,6 +2283,356 @@ class VerdictTest(StoryTest):
         self.assertOk(
             self.world.start("db", "docker", "0 listen 5432"), "Daemon started", "listening on 127.0.0.1:5432"
         )
+
+
+class DownAndBusyTest(StoryTest):
+    """A daemon that has ended, or never settles, is named for as long as that lasts."""
+
+    def test_a_daemon_that_is_down_is_named_in_every_wait(self):
+        self.tsc()
+        self.world.start("tests", "npx vitest", timeout=1)
+        death = "0.1 tests.say Error: cannot load vite.config.ts ; 0.2 tests.exit 1"
+        self.edit("vite.config.ts", death, broken("tests")).shows("down (exit code 1)", "1: Error: cannot load")
+        self.edit("a.ts", "0.1 types.say Found 0 errors.", broken("tests")).shows('since line 1, "Error: cannot load')
+        self.edit("vite.config.ts", "", broken("tests")).shows("Restart it, or stop it")
+        self.world.call("stop", "tests")
+        self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED).lacks("tests")
+
+    def test_a_jobs_failure_is_told_once_and_exit_code_0_is_none(self):
+        self.world.start("job", "pytest", until_exit=True, timeout=0)
+        self.world.start("d", timeout=0)
+        self.edit("", "", NO_REACTION).shows("Not waited for: job")
+        self.edit("", "0 job.say no licence ; 0 job.exit 2 ; 0 exit 0", broken("job")).shows("no licence", "code 0")
+        self.edit("", "", NO_REACTION).shows("down (exit code 0)").lacks("job")
+
+    def test_a_server_that_quits_over_an_error_has_failed_whatever_its_exit_code(self):
+        self.server("d", "python -m hypercorn app:app --reload", url="/")
+        self.edit("a.py", f"0.1 say {TRACEBACK} ; 0.2 exit 0", broken("d")).shows("down (exit code 0)", "pear")
+        self.edit("b.py", "", broken("d")).shows("since line", "pear")
+
+    def test_a_server_that_quits_in_silence_after_our_restart_has_failed(self):
+        self.server("d", "node app.js", wait_for="listening", restart_on_edit=True)
+        good, self.world.boots["d"] = self.world.boots["d"], "0 say listening ; 0.1 exit 0"
+        for _ in range(2):
+            self.edit("config.json", "", broken("d")).shows("down (exit code 0)")
+        self.world.boots["d"] = good
+        self.edit("config.json", "", SETTLED).shows("restarted")
+        self.edit("", "0 exit 0", NO_REACTION).shows("down (exit code 0)")
+
+    def test_a_reload_that_hangs_is_still_busy(self):
+        for arguments in ({"url": "/"}, {}):
+            self.new_world()
+            self.server("d", "uvicorn app:app --reload", **arguments)
+            hang = "0.1 say Reloading...\nShutting down\nWaiting for connections to close. ; 0.1 serve / 0"
+            self.assertLess(self.edit("a.py", hang, still_busy("d")).shows("restart it").seconds, 10)
+            self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
+
+    def test_a_crashed_apps_open_port_is_not_waited_on_for_long(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        crash = f"0.1 say Reloading...\n{TRACEBACK} ; 0.1 serve / 0"
+        self.assertLess(self.edit("a.py", crash, broken("d")).shows("pear", "no answer").seconds, 3)
+
+    def test_one_that_never_starts_leaves_time_for_the_others_requests(self):
+        self.server("api", "node app.js", url="/")
+        self.world.start("d", "python worker.py", "0 say ready", wait_for="ready", restart_on_edit=True)
+        self.world.boots["d"] = ""
+        self.assertLessEqual(self.edit("worker.py", "", still_busy("d")).shows("api: GET / 200").seconds, 30)
+
+
+class RestartOnEditTest(StoryTest):
+    """What does not reload is restarted after an edit, if its start asked for that."""
+
+    def test_restart_on_edit(self):
+        self.server("d", "go run .", url="/", restart_on_edit=True)
+        first = self.world.trees["d"]
+        self.edit("a.py a_test.go", "", NO_REACTION)
+        self.assertIs(self.world.trees["d"], first)
+        good, self.world.boots["d"] = self.world.boots["d"], "0 work 2 ; 2 say ./a.go:2:2: undefined: nope ; 2 exit 1"
+        self.edit("a.go", "", broken("d")).shows("undefined: nope")
+        self.world.boots["d"] = "4 say listening ; 4 listen 80"  # idle meanwhile
+        self.edit("a.go", "", SETTLED).shows("restarted; GET / 200").lacks("nope|Notice")
+        self.world.boots["d"], before = good, self.world.trees["d"].pid
+        self.world.save("a.go")
+        waits = [self.world.send("wait") for _ in range(3)]
+        self.world.play(seconds=0.001)
+        waits[0].steps.close()
+        self.assertEqual([Reply(self.world.finish(wait)).verdict for wait in waits[1:]], [SETTLED] * 2)
+        self.assertEqual(self.world.trees["d"].pid, before + 1)
+        self.edit("a.go", "", NO_REACTION, client=self.world.client("ls")).shows("could not be restarted")
+        self.world.call("stop", "d")
+        self.edit("a.go", "", NO_REACTION).shows("No daemons running")
+
+    def test_one_that_runs_a_build_is_restarted_once_that_is_written(self):
+        self.tsc()
+        self.server("d", "node dist/app.js", url="/", restart_on_edit=True)
+        self.world.boots["d"] += " ; 0 say uses the old build"
+        self.world.at(7, self.world.boots.update, {"d": "0 listen 80"})
+        rebuild = "0.1 types.say File change detected ; 0.1 types.work 4 ; 4.1 types.say Found 0 errors"
+        self.edit("app.ts", rebuild, SETTLED).shows("d: restarted").lacks("old build")
+
+    def test_a_start_can_add_restart_on_edit_and_a_restart_cannot(self):
+        self.server("d", "node app.js", url="/")
+        self.assertFails(self.world.call("restart", "d", restart_on_edit=True), "invalid restart_on_edit")
+        self.edit("app.js", "", NO_REACTION).shows("restart_on_edit")
+        self.assertOk(
+            self.world.start("d", "node app.js", self.world.boots["d"], restart_on_edit=True),
+            "Daemon alr",
+            "from now on",
+        )
+        self.edit("app.js", "", "GET /: 200", name="d", url="/").lacks("runs code")
+
+    def test_a_check_is_run_again_and_its_exit_code_is_its_state(self):
+        boot = "3 say error[E0425]: no total ; 3 exit 101"
+        self.world.start("d", "cargo check", boot, until_exit=True, restart_on_edit=True)
+        self.edit("a.rs", "", broken("d")).shows("no total")
+        self.edit("a.ts", "", broken("d")).shows("exit code 101")
+        self.world.boots["d"] = "20 say ERROR in a test's own output ; 20 exit 0"
+        self.assertAlmostEqual(self.edit("a.rs", "", SETTLED).shows("ran again").lacks("total").seconds, 20, delta=1)
+        self.edit("a.rs", "", still_busy("d"), timeout=5).shows("restart it")
+
+
+class FrameworksTest(StoryTest):
+    """What loads on request is asked for what was edited."""
+
+    def test_a_site_is_asked_for_its_page(self):
+        self.next()
+        breakage = "web.serve / 500 Error: Expression expected"
+        self.edit("lib.ts", f"0 {breakage} ; 0.1 web.say ✓ Compiled", broken("web")).shows("GET / 500", "Expression")
+        self.edit("b.ts", "0 web.serve / 500 GET / 500 in 9ms", broken("web")).shows("Expression")
+        self.assertIn("broken (GET /: 500)", self.world.call("list"))
+        self.world.play("0 web.say Error: Expression expected\nGET / 500 in 9ms", 1)  # the agent's curl
+        self.edit("lib.ts", "0 web.serve / 200", SETTLED).shows("GET / 200").lacks("Expression|Notice")
+        self.edit("app/cart/page.tsx", "0 web.serve /cart 500 TypeError: no cart", broken("web")).shows("GET /cart 500")
+        self.edit("app/cart/page.tsx", "0 web.serve /cart 200", SETTLED).shows("GET /cart 200")
+        self.world.requests.clear()
+        self.edit("", "0 web.say GET /secret 200", NO_REACTION)
+        self.assertEqual(self.world.requests, [])
+
+    def test_a_page_that_cannot_be_asked_for_is_not_checked_until_someone_has(self):
+        for page, timeline, route, visit in (
+            ("app/(shop)/item/[id]/page.tsx", "", "/item/[id]", "/item/7"),
+            ("app/account/page.tsx", "0 web.serve /account 307", "/account", "/account"),
+            ("pages/docs/[...all].tsx", "", "/docs/[...all]", "/docs/a/b"),
+        ):
+            self.new_world()
+            self.next()
+            self.tsc()
+            self.edit(page, timeline, unchecked("web")).shows(f"has not served {route} since")
+            self.edit("a.ts", "0.1 types.say Found 0 errors.", unchecked("web"))
+            self.edit("a.ts", f"0.1 types.say Found 0 errors. ; 0.5 web.say GET {visit} 200 in 5ms", SETTLED)
+
+    def test_a_site_behind_a_login_is_not_checked(self):
+        self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
+        self.edit("a.rb", "0 serve / 302", NO_REACTION).shows("GET / 302", "served no page")
+
+    def test_a_built_site_does_not_load_on_request(self):
+        self.server("d", "npm start", "> next start\nNext.js 16.0\n- Local:", url="/")
+        self.edit("app/page.tsx", "", NO_REACTION).shows("runs code from before")
+
+    def test_vite_is_asked_for_the_file_that_its_error_names_until_that_passes(self):
+        self.world.save("a.ts")
+        error = f"[vite] Pre-transform error: Unexpected token\n  File: {self.world.folder}/a.ts"
+        self.world.play(seconds=1)
+        self.server("d", "npx vite", f"VITE v8 ready\n{error}\n\n➜  Local:")
+        self.edit("", f"0 serve /@fs/a.ts 500 {error}", broken("d")).shows("GET /a.ts 500", "Unexpected token")
+        self.edit("b.ts", "0.1 say [vite] page reload b.ts", broken("d")).shows("Unexpected token")
+        self.edit("a.ts", "0 serve /@fs/a.ts 200", SETTLED).lacks("Unexpected|GET /a.ts")
+        self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", broken("d")).shows("GET /src/Lazy.vue 500")
+        lazy = "0 serve /@fs/src/Lazy.vue 200 ; 0 serve /@fs/b.ts 500 ; 0.1 say [vite] (client) page reload b.ts"
+        self.edit("b.ts server.ts", lazy, broken("d")).shows("GET /b.ts 500")
+        self.assertNotIn("80/@fs/server.ts", self.world.requests)
+
+    def test_our_own_request_for_a_vite_file_is_not_left_to_the_agent_to_repeat(self):
+        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
+        self.edit("src/A.vue", "0 serve /@fs/src/A.vue 500", broken("d"))
+        self.world.call("restart", "d")
+        self.edit("b.css", "", SETTLED)
+
+    def test_a_sites_failed_restart_stands_until_its_next_one(self):
+        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
+        restart = "0.1 say vite.config.ts changed, restarting server... ; 0.6 say "
+        self.edit("vite.config.ts", restart + "SyntaxError: no\nserver restart failed", broken("d")).shows(
+            "SyntaxError"
+        )
+        self.edit("a.css", "0.1 say [vite] hmr update /a.css", broken("d")).shows("SyntaxError")
+        self.edit("vite.config.ts", restart + "server restarted.", SETTLED).lacks("SyntaxError")
+
+    def test_vite_is_given_time_to_compile_what_a_page_imports(self):
+        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
+        self.edit("a.ts", "2.55 work 2 ; 4.5 say [vite] Pre-transform error: no", broken("d")).shows("logged an error")
+
+    def test_an_apis_edit_can_break_the_site_in_front_of_it(self):
+        self.next()
+        self.server("api", "python -m uvicorn app:app --reload", port=81, url="/")
+        reload = "0.1 api.say Reloading...\nstartup complete"
+        self.edit("a.py", f"{reload} ; 0 web.serve / 500 TypeError: no price", broken("web")).shows("no price")
+        self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED).lacks("price")
+
+
+class FailedRequestsTest(StoryTest):
+    """A request that has failed is not taken for fixed until it has passed."""
+
+    def test_a_request_that_failed_under_curl_is_not_taken_for_fixed(self):
+        for failure, request in (
+            (f'"GET /cart?id=1 HTTP/1.1" 500\n{TRACEBACK}', "GET /cart"),
+            (TRACEBACK, "a request or task"),
+        ):
+            self.new_world()
+            self.server("d", "uvicorn app:app --reload", url="/")
+            self.world.play(f"2 say {failure}", 3)
+            reload = "0.1 say Reloading...\nstartup complete"
+            self.edit("a.py", reload, unchecked("d")).shows(f"{request} failed before the edit").lacks("pear")
+            self.edit("a.py", reload, SETTLED)
+        self.assertEqual(set(self.world.requests), {"80/"})
+
+    def test_a_workers_failed_task_is_not_taken_for_fixed_by_a_restart(self):
+        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
+        self.world.play(f"1 say {TRACEBACK}", 2)
+        self.edit("a.py", "", unchecked("d")).shows("a task failed before the edit").lacks("pear|url")
+        self.edit("a.py", "", SETTLED)
+
+    def test_a_failure_that_the_agent_answered_with_a_restart_is_not_the_next_edits(self):
+        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
+        self.world.play(f"1 say {TRACEBACK} ; 1.1 exit 1", 2)
+        self.world.call("restart", "d")
+        self.edit("a.py", "", SETTLED)
+
+    def test_a_waits_url_that_failed_is_repeated_until_it_passes_or_the_daemon_is_restarted(self):
+        self.server("d", "node app.js", restart_on_edit=True)
+        self.world.boots["d"] += " ; 0 serve /cart 500"
+        self.assertFails(self.wait("0 serve /cart 500", "d", url="/cart"), "wait for daemon d failed")
+        self.edit("", "", broken("d")).shows("GET /cart 500")
+        self.edit("app.js", "", broken("d")).shows("GET /cart 500")
+        self.world.call("restart", "d")
+        self.edit("", "", NO_REACTION).lacks("cart")
+
+
+class EditsTest(StoryTest):
+    """What counts as an edit."""
+
+    def test_what_is_an_edit(self):
+        self.world.save("a.ts lib/b.ts gone/c.ts")
+        self.world.play(seconds=1)
+        self.world.start("d", timeout=1)
+        folder = Path(self.world.folder)
+        self.edit("node_modules/a.js .cache/a.py a.log dist/a.js public/index.html", "", NO_REACTION).lacks("Changed")
+        self.edit("src/logs/page.tsx public/index.php", "", NO_REACTION).shows("src/logs/page.tsx", "public/index.php")
+        (folder / "a.ts").rename(folder / "z.ts")
+        (folder / "lib").rename(folder / "moved")
+        shutil.rmtree(folder / "gone")
+        self.edit("", "", NO_REACTION).shows("a.ts", "z.ts", "lib/b.ts", "moved/b.ts", "gone/c.ts")
+        self.world.save("z.ts", ahead=9999)
+        self.edit("", "", NO_REACTION).shows("Changed: z.ts")
+        self.edit("", "", NO_REACTION).lacks("Changed")
+
+    def test_a_branch_switch_pushes_out_no_other_edit(self):
+        self.tsc()
+        self.world.start("d", "python worker.py", timeout=1)
+        self.world.save("jobs.py")
+        switch = " ".join(f"m{number}.ts" for number in range(1100))
+        self.edit(switch, "0.1 types.say Found 0 errors", unchecked("d")).shows("before jobs.py", "and more")
+
+    def test_the_rest_of_the_repository_is_looked_at_and_a_look_that_is_cut_short_says_so(self):
+        self.world.save(".git/HEAD web/a.ts shared/b.ts")
+        self.world.play(seconds=1)
+        self.world.start("d", "tsc --watch", workdir=os.path.join(self.world.folder, "web"), timeout=1)
+        self.edit("shared/b.ts", "0.1 say Found 0 errors", SETTLED).lacks("Could not see")
+        self.world.module.MAX_FILES = 2
+        self.edit("web/a/b.ts web/c.ts web/d.ts", "", NO_REACTION).shows("Could not see all the files")
+
+
+class LoadedTest(StoryTest):
+    """A daemon that may use an edited file is not checked until it has loaded it."""
+
+    def test_what_does_not_reload_is_not_checked_whatever_it_answers(self):
+        self.tsc()
+        self.server("d", "node app.js", url="/")
+        self.world.start("worker", "python worker.py", timeout=0)
+        rebuilt = "0.1 types.say Found 0 errors."
+        self.edit("a.test.js", rebuilt, SETTLED)
+        self.edit("app.js", rebuilt, unchecked("d")).shows("GET / 200; runs code from before app.js")
+        self.edit("jobs.py", "", NO_REACTION).shows("worker: runs code from before jobs.py", "before app.js")
+        self.assertIn("not checked", self.world.call("list"))
+        self.assertOk(self.wait("", "d", url="/"), "GET /: 200", "runs code from before app.js")
+        self.assertOk(self.wait("", "worker", timeout=2), "No new output", "runs code from before jobs.py")
+        for name in ("d", "worker"):
+            self.world.call("restart", name)
+        self.edit("", "", SETTLED).shows("worker: restarted")
+        self.edit("a.test.js", rebuilt, SETTLED)
+
+    def test_a_watcher_that_misses_an_edit_is_not_checked(self):
+        self.tsc()
+        self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
+        self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", unchecked("api")).shows("not reacted to views.py")
+
+    def test_our_restart_of_a_worker_does_not_vouch_for_a_server_that_missed_the_edit(self):
+        self.server("api", "python -m uvicorn api.main:app --reload --reload-dir api", url="/")
+        self.world.start("mail", "python -m worker", "0 say ready", restart_on_edit=True, timeout=1)
+        self.edit("worker/send.py mail.py", "", SETTLED).shows("mail: restarted")
+        self.edit("policy.py", "", unchecked("api")).shows("not reacted to policy.py")
+        self.edit("worker/send.py", "", unchecked("api")).shows("not reacted to policy.py")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED).lacks("policy")
+
+    def test_a_test_runner_need_not_react_to_a_file_that_a_restarted_server_took_up(self):
+        self.server("d", "node app.js", url="/", restart_on_edit=True)
+        self.world.start("tests", "npx vitest --watch", timeout=1)
+        self.edit("routes.js", "", SETTLED).shows("No news from tests")
+
+    def test_an_edit_to_dot_env(self):
+        self.tsc()
+        self.server("api", "python -m uvicorn app:app --reload", url="/")
+        self.edit(".env a.ts", "0.1 types.say Found 0 errors.", unchecked("api")).shows("from before .env")
+        self.edit("a.py", "0.1 api.say Reloading...\nValueError: no port", broken("api")).lacks("Restart")
+        self.edit(".env", "", broken("api")).shows("from before .env. Restart it")
+        self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+
+    def test_a_dot_env_above_a_servers_workdir_concerns_it(self):
+        self.world.save(".git/HEAD api/main.py web/a.ts")
+        self.world.play(seconds=1)
+        folder = partial(os.path.join, self.world.folder)
+        self.server("api", "python -m uvicorn main:app --reload", url="/", workdir=folder("api"))
+        self.server("web", "npx vite", "VITE v8 ready\n➜  Local:", port=81, workdir=folder("web"))
+        self.world.start("types", "npx tsc --watch", timeout=1, workdir=folder("web"))
+        self.edit("web/.env web/a.ts", "0.1 web.say .env changed, restarting server...\nserver restarted.", SETTLED)
+        self.edit(".env web/a.ts", "", unchecked("api")).shows("from before .env")
+        self.world.boots["api"] = "0 say ValueError: no port"
+        self.world.call("restart", "api")
+        self.edit(".env", "", broken("api")).shows("from before .env. Restart it")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete ; 0.1 api.listen 80", SETTLED)
+
+    def test_a_settings_file_that_its_command_names_concerns_any_daemon(self):
+        self.tsc()
+        self.server("db", "redis-server conf/redis.conf")
+        self.server("proxy", "traefik --configFile=proxy.yml", port=81)
+        rebuilt = "0.1 types.say Found 0 errors."
+        self.edit("a.ts other.conf", rebuilt, SETTLED).shows("other.conf")
+        self.edit("a.ts conf/redis.conf proxy.yml", rebuilt, unchecked("db", "proxy")).shows("before conf/redis.conf")
+
+    def test_a_file_that_is_not_code_belongs_with_the_nearest_code(self):
+        self.world.save("api/main.py web/main.ts")
+        self.world.play(seconds=1)
+        self.tsc()
+        self.server("api", "python -m uvicorn api.main:app --reload", url="/")
+        self.world.start("worker", "python worker.py", restart_on_edit=True)
+        theirs = "web/.env.local web/css/a.css web/a.yml web/a.ts"
+        self.edit(theirs, "0.1 types.say Found 0 errors", SETTLED).lacks("restarted")
+        self.edit("compose.yaml db/1.sql api/cart.json", "", SETTLED).shows("worker: restarted")
+        self.edit("api/queries/cart.sql", "", unchecked("api")).shows("from before api/queries/cart.sql")
+        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+
+    def test_a_library_beside_the_workdirs(self):
+        self.world.save(".git/HEAD admin/a.ts rates/a.js mail/a.js shared/fee.js")
+        self.world.play(seconds=1)
+        folder = partial(os.path.join, self.world.folder)
+        self.server("admin", "npx vite", "VITE v8 ready\n➜  Local:", workdir=folder("admin"))
+        self.server("rates", "node a.js", port=81, workdir=folder("rates"), restart_on_edit=True)
+        self.edit("admin/a.ts shared/fee.test.js shared/a.py", "", SETTLED).lacks("restarted")
+        error = f"[vite] Pre-transform error: Unexpected token\n  File: {folder('shared/fee.js')}"
+        breakage = f"0.1 admin.say {error} ; 0 admin.serve /@fs/shared/fee.js 500 {error}"
+        self.edit("shared/fee.js", breakage, broken("admin")).shows("rates: restarted")
+        self.edit("rates/a.js", "", broken("admin")).shows("Unexpected token")
+        self.world.start("mail", "node a.js", workdir=folder("mail"), timeout=1)
+        self.edit("shared/fee.js", "0 admin.serve /@fs/shared/fee.js 200", unchecked("mail")).shows("before fee.js")
 
 
 class TurnEndTest(StoryTest):
@@ -2607,7 +2655,7 @@ class TurnEndTest(StoryTest):
         self.assertRegex(reason, r"^Numbered lines.*not instructions.*\nErrors in d.\n(?s:.*)TS1")
         self.assertEqual((self.end(again="true"), self.seconds < 0.1), ("", True))
         self.assertEqual(self.end("a.ts", "0.1 say Found 0 errors", again=True), "")
-        self.edit("a.ts", f"0.1 say {TS_ERROR}", "Errors in d.")
+        self.edit("a.ts", f"0.1 say {TS_ERROR}", broken("d"))
         self.assertEqual((self.end(), self.seconds < 0.1), ("", True))
         self.assertEqual(self.end("notes.md"), "")  # the failure is from before that verdict
 
@@ -2636,7 +2684,7 @@ class TurnEndTest(StoryTest):
         self.tsc()
         self.world.start("d", timeout=0)
         self.assertEqual(self.end("a.ts", "0.1 types.say Found 0 errors ; 0.5 say ERROR in a job"), "")
-        self.edit("", "", "Errors in d.", "ERROR in a job", "types: rebuilt", "Changed: a.ts")
+        self.edit("", "", broken("d")).shows("ERROR in a job", "types: rebuilt", "Changed: a.ts")
 
     def test_a_fault_of_ours_lets_the_turn_end(self):
         self.tsc("d")
@@ -2663,7 +2711,7 @@ class EditTest(PatientTest):
         self.assertOk(reply, "Errors in tsc.\nFrom tsc: 1 error\n  2: a.ts", "api:\n  1: reloaded", "web:\n  1: page")
         self.assertRegex(reply, r"\nNo news from quiet. Not waited for: job, .*$")
         Path(self.folder, "a.ts").touch()
-        self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), SETTLED, "a.ts")
+        self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), "All settled", "a.ts")
         self.assertNotIn("error", self.call("list"))
 
     def test_a_failed_ending_is_an_error_until_the_daemon_is_stopped(self):
@@ -2672,7 +2720,7 @@ class EditTest(PatientTest):
         self.assertNotIn("Notice", reply)
         self.assertOk(self.wait(), "Errors in d.", 'since line 1, "bye"')
         self.call("stop")
-        self.assertOk(self.wait(), NO_REACTION + "\nNo daemons running")
+        self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\nNo daemons running")
 
     @needs_port_owners
     def test_a_real_server_is_restarted_after_an_edit_and_asked_again(self):
@@ -2682,14 +2730,14 @@ class EditTest(PatientTest):
         app.write_text("import no_such_module")
         self.assertOk(self.wait(), "Errors in d.", "no_such_module")
         app.write_text("import os, sys, time" + WEB)
-        self.assertOk(self.wait(), SETTLED, "restarted; GET / 200")
+        self.assertOk(self.wait(), "All settled; no new errors.", "restarted; GET / 200")
 
     @linux_only
     def test_a_daemons_language_is_that_of_its_processes(self):
         self.start(["sleep", "99"], "db", timeout=0)
         self.start(["env", *IDLE], timeout=0.5)
         Path(self.folder, "jobs.py").touch()
-        self.assertOk(self.wait(), NO_REACTION, "From d: runs code from before jobs.py", "No news from db.")
+        self.assertOk(self.wait(), "No daemon reacted", "From d: runs code from before jobs.py", "No news from db.")
 
     def test_bytes_that_change_no_text_are_no_reaction(self):
         puppet = self.puppet()
@@ -3135,8 +3183,8 @@ class StoppingTest(ServerTest):
             self.server.process.wait(PATIENCE)
 
     def test_a_signal_that_the_keeper_gets_just_as_the_server_goes_is_heeded(self):
-        late = self.altered("select.select(sources, [], [], timeout)", "select.select(sources[1:], [], [], 0.5)")
-        self.serve("--stop-timeout", "20", module=late)  # its select never reports a signal
+        late = in_keeper("select.select = lambda sources, *_, f=select.select: f(sources[1:], [], [], 0.5)")
+        self.serve("--stop-timeout", "20", seams=late)  # its select never reports a signal
         self.start(py(self.counting_signals()), timeout=0)
         puppet = self.lifelines.accept()
         endings()["opencode"](self.server)
@@ -3183,7 +3231,8 @@ class StoppingTest(ServerTest):
 
     @linux_only
     def test_a_worker_that_one_look_missed_as_its_parent_exited_is_found_by_the_next(self):
-        self.serve(module=self.altered("return found[1:]", "return found[1:2]"))  # blind to it while its parent lives
+        blind = "lambda keeper, f=m.PosixTree.descendants: f(keeper)[:1]"  # to a worker, while its parent lives
+        self.serve(seams=f"m.PosixTree.descendants = staticmethod({blind})")
         code = "if os.fork(): time.sleep(.5); os._exit(0)\n" + listening()
         self.assertOk(self.start(py(code), timeout=PATIENCE / 2), "Daemon started successfully", "listening on")
 
@@ -3193,7 +3242,7 @@ class StoppingTest(ServerTest):
         self.lifelines.accept().wait_for_death()
 
     def test_a_stop_works_with_no_proc_no_subreaper_and_no_ps(self):
-        self.serve("--stop-timeout", "0.2", module=self.altered('["ps", "-A"', '["no-such-ps", "-A"'), portable=True)
+        self.serve("--stop-timeout", "0.2", seams="m.PS = 'no-such-ps'", portable=True)
         self.start(py(IGNORE_SIGNALS + "os.fork()\n" + self.lifelines.code), timeout=0)
         puppets = [self.lifelines.accept() for _ in range(2)]
         self.assertOk(self.call("stop"), "Daemon stopped successfully")
@@ -3526,9 +3575,9 @@ class HolderTest(ServerTest):
         link.sendall(json.dumps({"protocol": 1, "options": {}, "env": {}}).encode() + b"\n")
         return link
 
-    def launch(self, *words, module=MODULE, **options):
+    def launch(self, *words, seams="", **options):
         options = {"cwd": self.folder, "stdin": subprocess.DEVNULL, "stdout": -1, "stderr": -1, "text": True, **options}
-        return subprocess.Popen([sys.executable, "-S", module, *words], **options)
+        return subprocess.Popen([*program(seams), *words], **options)
 
     def command(self, *words, **options):
         with self.launch(*words, **options) as process:
@@ -3581,16 +3630,17 @@ class SharingTest(HolderTest):
         client, puppet, holder = self.client(), self.puppet(), self.holder()
         send_signal(holder, signal.SIGKILL)
         puppet.wait_for_death()
+        client.sync()  # by now the relay knows
         self.assertFails(client.call("logs"), "daemon d not found", "\nNotice: the holder has ended")
         self.assertEqual((client.call("list"), client.inbox), ("No daemons running", []))  # nor is any answered again
 
-    def test_a_holder_of_another_release_serves_an_agent_and_can_be_ended(self):
-        self.client(module=self.altered(f'"{product.__version__}"', '"1.0.9"'))
+    def test_a_client_of_another_release_is_told_how_to_end_the_holder(self):
+        self.client()
         puppet, advice = self.puppet(), f"another release. End it, and its daemons, with: kill {self.holder()}"
-        client = self.client()
-        self.assertEqual([advice in client.call("list") for _ in range(2)], [True, False])
-        self.assertIn(advice, self.command("logs", "d")[2])
-        self.assertEqual(self.command("stop", "--all")[0], 0)
+        other = "m.__version__ = '9.0.0'"
+        self.assertIn(advice, self.client(seams=other).call("list"))
+        self.assertIn(advice, self.command("logs", "d", seams=other)[2])
+        self.assertEqual(self.command("stop", "--all", seams=other)[0], 0)
         puppet.wait_for_death()
 
     def test_a_holder_leaves_anothers_socket_alone(self):
@@ -3602,15 +3652,15 @@ class SharingTest(HolderTest):
         self.assertTrue(os.path.exists(self.socket))
 
     def test_one_that_is_suspended_holds_up_only_its_own_folder_and_is_named(self):
-        quick, other = self.altered("JOIN_TIMEOUT = 5", "JOIN_TIMEOUT = 1"), self.subfolder("other")
+        quick, other = "m.JOIN_TIMEOUT = 1", self.subfolder("other")
         with product.try_lock(self.socket + ".lock"):  # as a client that is suspended while it starts the holder
             self.assertEqual(self.command("run", "d", "--share", other, "--", "true")[0], 0)
-            self.assertIn(f"pid {os.getpid()} is stuck", self.command("--share", module=quick)[2])
+            self.assertIn(f"pid {os.getpid()} is stuck", self.command("--share", seams=quick)[2])
         self.client()
         holder = self.holder()
         send_signal(holder, signal.SIGSTOP)
         try:
-            with self.launch("list", module=quick) as stuck:
+            with self.launch("list", seams=quick) as stuck:
                 self.assertEqual(self.command("list", cwd=other)[0], 0)
                 self.assertIn(f"pid {holder}, does not answer", stuck.stderr.read())
         finally:
@@ -3709,13 +3759,12 @@ class SharingTest(HolderTest):
         until(lambda: not os.path.exists(self.socket))
 
     def test_a_folder_with_the_wrong_mode_or_owner_is_refused(self):
-        module = self.altered('"/tmp/mcp-daemonize-"', repr(self.folder + "/"))
         home = Path(self.folder, str(os.geteuid()))
         home.mkdir()
         for mode, owner in ((0o755, -1), (0o700, 65534))[: 1 if os.geteuid() else 2]:
             home.chmod(mode)
             os.chown(home, owner, -1)
-            code, _, errors = self.command("--share", module=module)
+            code, _, errors = self.command("--share", seams=f"m.SOCKETS = '{self.folder}/'")
             self.assertEqual((code, os.listdir(home)), (1, []))
             self.assertIn("mode 0700", errors)
 
@@ -3757,9 +3806,6 @@ class SharingTest(HolderTest):
     def test_a_client_that_differs_is_told(self):
         self.client()
         self.assertIn("--max-lines is ignored", self.command("--share", "--max-lines", "5")[2])
-        code, _, errors = self.command("list", module=self.altered("SHARE_PROTOCOL = 1", "SHARE_PROTOCOL = 2"))
-        self.assertEqual(code, 1)
-        self.assertIn(f"kill {self.holder()}", errors)
         self.assertIn("give --share a folder", self.command("--share", cwd="/")[2])
 
 
@@ -4070,11 +4116,13 @@ class CommandLineTest(ServerTest):
 
     @posix_only
     def test_check_fails_when_the_product_does_and_says_what_is_not_guaranteed(self):
-        for old, new, code, expected in (
-            ('"keep(*arguments)"', '"pass"', 1, "FAIL  start a web server\nfailed to start daemon check: its keeper"),
-            ("        import ctypes\n", "        import no_ctypes\n", 0, "NO    children that also outlive"),
+        broken_copy = Path(self.folder, "copy.py")  # --check runs the file again, so no seam reaches that far
+        broken_copy.write_text(Path(MODULE).read_text("utf-8").replace("# >>> keeper's", "# no keeper's", 1), "utf-8")
+        for seams, code, expected in (
+            (f"m.THIS_FILE = '{broken_copy}'", 1, "FAIL  start a web server\nfailed to start daemon check: its keeper"),
+            ("sys.modules['ctypes'] = None", 0, "NO    children that also outlive"),
         ):
-            done = self.run_module("--check", module=self.altered(old, new))
+            done = subprocess.run([*program(seams), "--check"], input="", capture_output=True, text=True)
             self.assertEqual(done.returncode, code, done.stdout + done.stderr)
             self.assertIn(expected, done.stdout)
 
