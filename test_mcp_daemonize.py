@@ -470,6 +470,7 @@ class FakeTree:
     def __init__(self, world, spec):
         self.world, self.spec, self.pid = world, spec, next(world.pids)
         self.pids, self.ports, self.spans, self.pages = [], set(), [], {}
+        self.scripts = world.scripts  # like the files that they come from, these outlast a run
 
     def events(self):
         return self
@@ -530,6 +531,14 @@ class FakeTree:
         path, status, text = (*words.split(" ", 2), "")[:3]
         self.pages[path] = (int(status), text)
 
+    def page(self, words):
+        """`PATH [FINDING|FINDING...]`: that path is a page with scripts, in which a browser finds those.
+
+        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `lacks HOST` or `leaves PATH`.
+        """
+        path, _, findings = words.partition(" ")
+        self.scripts[path] = [finding.split(" ", 1) for finding in findings.split("|") if finding]
+
     def exit(self, code):
         self.emit(["gone", int(code)])
 
@@ -540,25 +549,27 @@ class World:
     def __init__(self, folder):
         self.folder, self.now, self.agenda, self.order = folder, 1000.0, [], itertools.count()
         self.pids, self.trees, self.boots, self.requests = itertools.count(100), {}, {}, []
+        self.scripts, self.loads, self.browser_problem, self.slept = {}, [], "", 0
         module = self.module = module_under(self)
         module.Tree = lambda spec, stop_timeout: FakeTree(self, spec)
         module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={}, program=lambda pid: "")
-        module.find_listeners, module.http_get, module.looks_run_programs = self.listeners, self.get_page, lambda: False
+        module.find_listeners, module.send_request, module.looks_run_programs = self.listeners, self.answer, bool
+        module.Browser.start, module.Browser.load_now = (lambda browser: None), self.load
         module.time_limit = nullcontext  # a real timer, for the main thread alone
         self.loop = module.Loop()
         self.loop.events, self.loop.relay, self.loop.in_thread = self, self.relay, self.in_thread
         self.registry = module.Registry(self.loop, {}, is_shared=False)
         self.tools = self.client()
 
-    def client(self, *allowed):
-        return self.module.Tools(self.registry, self.module.Policy(list(allowed), [], []), {})
+    def client(self, *allowed, **options):
+        return self.module.Tools(self.registry, {"allow": list(allowed), **options}, {})
 
     def monotonic(self):
         self.now += 1e-7
         return self.now
 
     def time(self):
-        return self.now + 4e9  # far from the real times of real files
+        return self.now + self.slept + 4e9  # far from the real times of real files
 
     def at(self, seconds, action, *arguments):
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), partial(action, *arguments)))
@@ -592,19 +603,38 @@ class World:
         trees = self.trees.values()
         return [self.module.Listener(port, "127.0.0.1", tree.pid) for tree in trees for port in tree.ports]
 
-    def get_page(self, listener, url, timeout):
+    def answer(self, listener, request, cookie, timeout):
         (tree,) = (tree for tree in self.trees.values() if tree.pid == listener.pid)
-        path = url.path.replace("/" + Path(self.folder).as_posix().lstrip("/"), "")  # Vite's files go by a full path
+        path = request.url.path.replace("/" + Path(self.folder).as_posix().lstrip("/"), "")  # Vite's go by a full path
         status, text = tree.pages.get(path, (200, ""))
         self.requests.append(f"{listener.port}{path}")
         if text:
             self.at(0.01, tree.say, text)
-        return self.module.Answer(status) if status else "hangs"
+        kind = "text/html" if path in self.scripts else "text/javascript" if "/@fs/" in path else "text/plain"
+        body = b"<script>" if path in self.scripts else b""
+        return self.module.Answer(status, headers=[("content-type", kind)], body=body) if status else "hangs"
+
+    def load(self, visit, deadline):
+        module, path = self.module, visit.request.url.path
+        page = module.Page(self.browser_problem)
+        page.path = "" if page.problem else path
+        self.loads.append(path)
+        for kind, text in () if page.problem else self.scripts[path]:
+            if kind in ("throws", "catches"):
+                page.fail(module.PageError(text, is_caught=kind == "catches"))
+            elif kind == "leaves":
+                page.path = text
+            else:
+                {"remarks": page.remark, "fetches": page.files.add, "lacks": page.blocked.add}[kind](text)
+        yield from self.loop.until(bool, 0.3)
+        return [page]
 
     def save(self, paths, ahead=0):
-        for path in (Path(self.folder, path) for path in paths.split()):
+        """Write those files: `NAME` with a text that is new, and `NAME=TEXT` with that one."""
+        for name, _, text in (word.partition("=") for word in paths.split()):
+            path = Path(self.folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(str(self.now))
+            path.write_text(text.replace(",", "\n") or str(self.now))
             os.utime(path, (self.time() + ahead,) * 2)
 
     def act(self, name, verb, argument):
@@ -1929,17 +1959,21 @@ class TimeTest(VirtualTest):
 
     def test_settling(self):
         self.check(
-            ("", {}, "No daemon reacted", 1.5),
+            ("", {}, "No daemon reacted", 1.5),  # it has only just been started
+            ("-5 work 0", {}, "No daemon reacted", 0.5),
+            ("-0.2 save a.ts", {}, "No daemon reacted", 1.3),
+            ("-5 save a.ts", {}, "No daemon reacted", 0.5),
+            (f"-0.1 save a.ts ; 1.3 say {self.ERROR}", {}, "Errors in d.", 1.8),
             (f"0 say Starting ; 0 work 3 ; 3 say {self.ERROR}", {}, "Errors in d.", 3.5, self.ERROR),
             (f"0 say Starting ; 0 fork 2.5 ; 3 say {self.ERROR}", {}, "Errors in d.", 3.5),
             (f"0 say Starting ; 0 work 3 ; 3 say {self.ERROR}", {"name": "d"}, "New output", 3.5, self.ERROR),
             ("0 work 99", {"timeout": 600}, "Still busy: d.", 10),
             ("0 work 99", {"timeout": 5}, "Still busy: d.", 4),
             ("0 say Starting ; 0 work 99", {"name": "d"}, "New output", 10, "It is still busy"),
-            ("-9 beat 0.3 heartbeat #", {}, "No daemon reacted", 1.5),
-            ("-9 beat 0.1 GET /health/# 200", {}, "No daemon reacted", 1.5),
+            ("-9 beat 0.3 heartbeat #", {}, "No daemon reacted", 0.5),
+            ("-9 beat 0.1 GET /health/# 200", {}, "No daemon reacted", 0.5),
             ("", {"name": "d", "timeout": 20}, "No new output", 20),
-            ("-9 beat 0.3 tick #", {"name": "d"}, "New output", 1.5, "tick"),
+            ("-9 beat 0.3 tick #", {"name": "d"}, "New output", 0.5, "tick"),
             ("-9 beat 0.3 GET /health 200", {"name": "d"}, "No new output. Only requests", 30),
         )
 
@@ -1960,9 +1994,9 @@ class TimeTest(VirtualTest):
                 1.5,
                 "no result",
             ),
-            ("-1 say [api] ERROR broken\n[web] rebuilding\n[web] built", {}, "Errors in d.", 1.5),
-            (f"-2 say {self.TRACE} ; -1 say GET /jobs/7/rerun 200 ; 0 say done", {}, "Errors in d.", 1.5),
-            (f"-2 say {self.TRACE} ; -1 say INFO user email has changed ; 0 say done", {}, "Errors in d.", 1.5),
+            ("-1 say [api] ERROR broken\n[web] rebuilding\n[web] built", {}, "Errors in d.", 0.5),
+            (f"-2 say {self.TRACE} ; -1 say GET /jobs/7/rerun 200 ; 0 say done", {}, "Errors in d.", 0.5),
+            (f"-2 say {self.TRACE} ; -1 say INFO user email has changed ; 0 say done", {}, "Errors in d.", 0.5),
             (f"-2 say {self.TRACE} ; 0 say INFO restarting consumer 2", {}, "Errors in d.", 5),
         )
 
@@ -1971,7 +2005,7 @@ class TimeTest(VirtualTest):
         self.check(
             ("1 say built", built, "wait_for matched line 1.", 1.05),
             ("1 say built ; 1.01 beat 0.03 more #", built, "wait_for matched line 1.", 1.5),
-            ("-1 say built", built, "wait_for matched line 1, which was printed before the call", 1.5),
+            ("-1 say built", built, "wait_for matched line 1, which was printed before the call", 0.5),
             ("-1 say built ; 0 work 99", built, "wait_for matched line 1, which", 10, "It is still busy"),
             (
                 "-1 say complete\nReloading...\nShutting down ; 3 say NameError: x",
@@ -1989,8 +2023,8 @@ class TimeTest(VirtualTest):
                 "wait_for matched line 4.",
                 4.5,
             ),
-            ("-1 say complete\nReloading...\nnothing to do", both, wait_fails(""), 1.5, "from before the reload"),
-            ("-1 say built\nerror: it broke", built, wait_fails("it logged an error after the match"), 1.5),
+            ("-1 say complete\nReloading...\nnothing to do", both, wait_fails(""), 0.5, "from before the reload"),
+            ("-1 say built\nerror: it broke", built, wait_fails("it logged an error after the match"), 0.5),
             ("", {**built, "timeout": 40}, wait_fails("timed out (40.0 s)"), 40),
         )
 
@@ -2063,6 +2097,8 @@ class TimeTest(VirtualTest):
 
 TS_ERROR = "a.ts(1,2): error TS1: no"
 CRASH = "SyntaxError: Unexpected token\n    at load (/app/a.js:1:1)\n[nodemon] app crashed - waiting"
+RELOAD = "0.1 say Reloading...\nstartup complete"
+RAILS = "=> Rails 8.0.1 application starting in development\nListening"
 
 
 class StoryTest(VirtualTest):
@@ -2080,9 +2116,16 @@ class StoryTest(VirtualTest):
     def tsc(self, name="types", boot="0 say Found 0 errors."):
         self.world.start(name, "tsc --watch", boot, timeout=1)
 
-    def server(self, name, command, banner="listening", port=80, **arguments):
-        boot = f"0 say {banner} on http://localhost:{port} ; 0 listen {port}"
-        self.assertOk(self.world.start(name, command, boot, **arguments), "Daemon started")
+    def server(self, name, command, banner="listening", port=80, first_line="Daemon started", asks_port=False, **given):
+        self.world.boots[name] = f"0 say {banner} on http://localhost:{port} ; 0 listen {port}"
+        reply = self.world.start(name, command, self.world.boots[name], port=port * asks_port, **given)
+        self.assertOk(reply, first_line)
+
+    def vite(self, name="d", **arguments):
+        self.server(name, "npx vite", "VITE v8 ready\n➜  Local:", **{"url": "/", **arguments})
+
+    def request(self, url, name="d", **arguments):
+        return self.world.call("request", name, url=url, **arguments)
 
     def next(self):
         self.world.save("app/page.tsx app/cart/page.tsx")
@@ -2115,21 +2158,53 @@ class RoundsTest(StoryTest):
             self.world.start("d", command, f"0 say {banner}", timeout=1)
             self.edit("a.js", "0.1 say created a bundle", SETTLED).shows("rebuilt")
 
-    def test_the_look_for_edits_counts_as_listening_except_for_a_restart(self):
-        def in_thread(work):
-            if "Files.look" in str(work):
-                yield from self.world.loop.until(bool, look)
-            return work()
-
+    def test_watchers_get_their_time_from_the_edit_and_a_restart_from_its_start(self):
         self.tsc("d")
-        self.world.loop.in_thread = in_thread
-        look = 0.3
-        self.assertAlmostEqual(self.edit("a.ts", "0.1 say done", SETTLED).seconds, 1.5, delta=0.1)
-        look = 1.2
-        self.assertAlmostEqual(self.edit("a.ts", "0.1 say done", SETTLED).seconds, 2.2, delta=0.1)
+        self.assertAlmostEqual(self.edit("a.ts", "0.1 say done", SETTLED).seconds, 0.5, delta=0.1)
         self.world.start("job", "node a.js", timeout=3, restart_on_edit=True)
         self.world.boots["job"] = "1.4 exit 1"
         self.edit("a.ts", "0.1 say done", broken("job"))
+
+    def test_a_workers_talk_of_watching_and_of_jobs_done_is_no_rebuild(self):
+        self.tsc()
+        self.world.start("d", "python worker.py", "0 say Watching queue orders", timeout=1)
+        reply = self.edit("a.ts worker.py", "0.1 types.say Found 0 errors ; 0.5 say job done", unchecked("d"))
+        reply.shows("runs code from before worker.py").lacks("d: re")
+
+    def test_a_server_must_show_a_reload_a_build_or_a_new_process(self):
+        for timeline, verdict in (
+            ("0.5 say job done", NO_REACTION),
+            ("0.5 say compiled in 5 ms", SETTLED),
+            ("0.5 say Reloading...\nready", SETTLED),
+        ):
+            self.new_world()
+            self.server("d", "nodemon app.js", url="/")
+            self.edit("a.js", timeline, verdict)
+        self.world.play("0 fork 0", 1)
+        self.wait()
+        self.world.save("a.js")
+        self.assertEqual(self.wait("0.7 fork 0 ; 0.7 say hello").verdict, SETTLED)
+
+    def test_a_test_that_failed_counts_until_it_has_been_run_again(self):
+        self.world.start("d", "node --test --watch", timeout=1)
+        failure = "0.1 say ✖ adds (1.2ms)\nAssertionError: no\n    at f (/app/a.test.js:1:1)"
+        self.edit("a.js", failure, broken("d"))
+        self.edit("b.js", "0.1 say ✔ totals (0.5ms)", unchecked("d")).shows("has not rerun adds")
+        self.edit("c.js", "0.1 say ✔ adds (0.5ms)", SETTLED)
+        self.edit("a.js", failure.replace("adds", "/app/a.test.js"), broken("d"))  # the whole file, which has no name
+        self.edit("b.js", "0.1 say ✔ totals (0.5ms)", unchecked("d"))
+        self.edit("a.js", "0.1 say ✔ adds (0.5ms)", SETTLED)
+
+    def test_a_reloader_that_never_rests_is_an_error_and_not_busy(self):
+        self.server("d", "nodemon app.js", url="/")
+        loop = "0.1 beat 0.6 [nodemon] restarting due to changes...\nlistening ; 0.1 fork 99 ; 0.5 save db.json"
+        self.assertLess(self.edit("app.js", loop, broken("d")).shows("keeps restarting").seconds, 5)
+
+    def test_lines_that_went_unsearched_are_no_success(self):
+        self.tsc("d")
+        flood = "\n".join(["ok"] * 200000 + [TRACEBACK] + ["ok"] * 200000)
+        self.edit("a.ts", f"0.1 say {flood}\nFound 0 errors", unchecked("d")).shows("too fast")
+        self.edit("a.ts", "0.1 say Found 0 errors", SETTLED)
 
     def test_a_slow_round_is_known_by_its_result(self):
         self.tsc(boot=f"0 say {TS_ERROR}")
@@ -2176,7 +2251,7 @@ class RoundsTest(StoryTest):
         )
         reply = self.edit("b.js", "0.1 say [1] build finished", broken("d")).shows("SyntaxError", "no connection")
         self.assertLess(reply.seconds, 2)
-        self.assertAnswer(self.wait("", "d", url="/"), wait_fails(""), 1.5, "SyntaxError")
+        self.assertAnswer(self.wait("", "d", url="/"), wait_fails(""), 0.5, "SyntaxError")
 
     def test_what_we_restart_begins_no_round_by_talking_after_a_save(self):
         self.world.start("d", "python worker.py", "0 say TypeError: no cart", restart_on_edit=True)
@@ -2293,7 +2368,7 @@ class DownAndBusyTest(StoryTest):
         self.world.start("tests", "npx vitest", timeout=1)
         death = "0.1 tests.say Error: cannot load vite.config.ts ; 0.2 tests.exit 1"
         self.edit("vite.config.ts", death, broken("tests")).shows("down (exit code 1)", "1: Error: cannot load")
-        self.edit("a.ts", "0.1 types.say Found 0 errors.", broken("tests")).shows('since line 1, "Error: cannot load')
+        self.edit("a.ts", "0.1 types.say Found 0 errors.", broken("tests")).shows("1: Error: cannot load")
         self.edit("vite.config.ts", "", broken("tests")).shows("Restart it, or stop it")
         self.world.call("stop", "tests")
         self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED).lacks("tests")
@@ -2308,7 +2383,7 @@ class DownAndBusyTest(StoryTest):
     def test_a_server_that_quits_over_an_error_has_failed_whatever_its_exit_code(self):
         self.server("d", "python -m hypercorn app:app --reload", url="/")
         self.edit("a.py", f"0.1 say {TRACEBACK} ; 0.2 exit 0", broken("d")).shows("down (exit code 0)", "pear")
-        self.edit("b.py", "", broken("d")).shows("since line", "pear")
+        self.edit("b.py", "", broken("d")).shows("pear")
 
     def test_a_server_that_quits_in_silence_after_our_restart_has_failed(self):
         self.server("d", "node app.js", wait_for="listening", restart_on_edit=True)
@@ -2358,9 +2433,13 @@ class RestartOnEditTest(StoryTest):
         waits[0].steps.close()
         self.assertEqual([Reply(self.world.finish(wait)).verdict for wait in waits[1:]], [SETTLED] * 2)
         self.assertEqual(self.world.trees["d"].pid, before + 1)
-        self.edit("a.go", "", NO_REACTION, client=self.world.client("ls")).shows("could not be restarted")
+        self.edit("a.go", "", NO_REACTION, client=self.world.client("ls")).shows("has not been restarted")
         self.world.call("stop", "d")
         self.edit("a.go", "", NO_REACTION).shows("No daemons running")
+
+    def test_a_named_wait_says_that_it_has_restarted_the_daemon(self):
+        self.server("d", "node app.js", restart_on_edit=True)
+        self.edit("app.js", "", "GET /: 200", name="d", url="/").shows("It was restarted")
 
     def test_one_that_runs_a_build_is_restarted_once_that_is_written(self):
         self.tsc()
@@ -2399,7 +2478,7 @@ class FrameworksTest(StoryTest):
         breakage = "web.serve / 500 Error: Expression expected"
         self.edit("lib.ts", f"0 {breakage} ; 0.1 web.say ✓ Compiled", broken("web")).shows("GET / 500", "Expression")
         self.edit("b.ts", "0 web.serve / 500 GET / 500 in 9ms", broken("web")).shows("Expression")
-        self.assertIn("broken (GET /: 500)", self.world.call("list"))
+        self.assertIn("broken (GET / 500)", self.world.call("list"))
         self.world.play("0 web.say Error: Expression expected\nGET / 500 in 9ms", 1)  # the agent's curl
         self.edit("lib.ts", "0 web.serve / 200", SETTLED).shows("GET / 200").lacks("Expression|Notice")
         self.edit("app/cart/page.tsx", "0 web.serve /cart 500 TypeError: no cart", broken("web")).shows("GET /cart 500")
@@ -2407,6 +2486,71 @@ class FrameworksTest(StoryTest):
         self.world.requests.clear()
         self.edit("", "0 web.say GET /secret 200", NO_REACTION)
         self.assertEqual(self.world.requests, [])
+
+    def test_vite_compiles_each_edited_module_but_no_servers(self):
+        self.vite()
+        breakage = "0 serve /@fs/src/A.tsx 500 [vite] Internal server error: Unexpected token"
+        for _ in range(2):
+            self.edit("src/A.tsx", breakage, broken("d")).shows("src/A.tsx does not compile", "Unexpected token")
+            self.edit("b.ts server.ts a.test.ts vite.config.ts", "", broken("d")).shows("Unexpected token")
+            self.edit("src/A.tsx", "0 serve /@fs/src/A.tsx 200", SETTLED).shows("src/A.tsx compiles").lacks("Unexp")
+        self.assertEqual({path for path in self.world.requests if "@" in path}, {"80/@fs/src/A.tsx", "80/@fs/b.ts"})
+
+    def test_vite_is_asked_under_its_base_and_only_a_module_is_a_pass(self):
+        self.world.start("d", "npx vite", "0 say VITE v8\n➜  Local: http://localhost:80/shop/ ; 0 listen 80")
+        self.edit("routes/posts.$id+@.tsx", "", SETTLED)
+        self.assertEqual(self.world.requests, ["80/shop/@fs/routes/posts.$id+@.tsx", "80/shop/"])
+        self.edit("a.tsx", "0 page /shop/@fs/a.tsx", unchecked("d")).shows("did not compile a.tsx")
+
+    def test_an_error_from_just_before_the_fix_is_history_once_the_file_compiles(self):
+        self.vite()
+        error = f"say [vite] Internal server error: Unexpected token\n  File: {self.world.folder}/a.ts"
+        self.edit("a.ts", f"0.4 {error}", SETTLED).lacks("Unexpected|Notice")
+        self.edit("a.ts", "0.4 say [vite] (client) [Unhandled error] TypeError: no\n > f a.ts:1:1", broken("d"))
+
+    def test_what_is_no_route_of_next_is_neither_asked_for_nor_in_doubt(self):
+        self.next()
+        others = "pages/500.js pages/_app.js components/pages/Home.js app/_lib/page.js app/(.)photo/page.js"
+        self.edit(others, "0 web.serve /500 500", SETTLED)
+        self.assertEqual(self.world.requests, ["80/"])
+
+    def test_a_site_that_has_answered_need_not_be_idle(self):
+        self.next()
+        self.assertLess(self.edit("a.ts", "0 web.work 99", SETTLED).seconds, 1)
+
+    def test_rails_reads_its_initializers_only_at_boot(self):
+        self.world.start("css", "sass --watch", timeout=1)
+        self.server("d", "rails s", RAILS, url="/")
+        guarded = self.world.client("rails s")  # which runs no `ruby -c`
+        self.edit("config/routes.rb config/locales/en.yml app/a.rb", "", SETTLED, client=guarded)
+        for file in ("config/initializers/a.rb", "Gemfile"):
+            reply = self.edit(file, "0.1 css.say Compiled", unchecked("d"), client=guarded)
+            reply.shows(f"from before {file}: restart it")
+
+    @posix_only
+    def test_rails_has_each_edited_file_compiled_by_ruby(self):
+        ruby = Path(self.folder, "ruby")
+        ruby.write_text('#!/bin/sh\n[ "$1" = -c ] && grep -q end "$2" && exit\necho "$2:9: syntax error"; exit 1\n')
+        ruby.chmod(0o755)
+        self.server("d", "rails s", RAILS, url="/", env=[f"PATH={self.folder}:{os.environ['PATH']}"])
+        self.edit("app/a.rb=class", "", broken("d")).shows("app/a.rb does not compile", "a.rb:9: syntax error")
+        self.edit("app/b.rb=end", "", broken("d"))
+        self.edit("app/a.rb=end", "", SETTLED).shows("app/a.rb compiles")
+
+    def test_django_loads_templates_on_request_and_code_by_reloading(self):
+        self.server(
+            "d", "python manage.py runserver", "StatReloader\nDjango version 5.2\nWatching for file changes", url="/"
+        )
+        self.edit("shop/templates/a.html", "", SETTLED)
+        self.edit("shop/views.py shop/templates/a.html", "", unchecked("d")).shows("not reacted to shop/views.py")
+
+    def test_plain_files_are_checked(self):
+        self.server("d", "python -m http.server", "Serving HTTP on 127.0.0.1 port 80", url="/")
+        self.edit("index.html", "", SETTLED)
+
+    def test_a_sites_error_is_not_made_history_by_a_watcher_in_its_log(self):
+        self.server("d", "mix phx.server", "Running ShopWeb.Endpoint with Bandit", url="/")
+        self.edit("a.ex", "0.1 say [error] GenServer terminating ; 0.6 say Rebuilding...\nDone in 9ms.", broken("d"))
 
     def test_a_page_that_cannot_be_asked_for_is_not_checked_until_someone_has(self):
         for page, timeline, route, visit in (
@@ -2423,24 +2567,11 @@ class FrameworksTest(StoryTest):
 
     def test_a_site_behind_a_login_is_not_checked(self):
         self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
-        self.edit("a.rb", "0 serve / 302", NO_REACTION).shows("GET / 302", "served no page")
+        self.edit("a.rb", "0 serve / 302", NO_REACTION).shows("GET / 302", "has given no 2xx")
 
     def test_a_built_site_does_not_load_on_request(self):
         self.server("d", "npm start", "> next start\nNext.js 16.0\n- Local:", url="/")
         self.edit("app/page.tsx", "", NO_REACTION).shows("runs code from before")
-
-    def test_vite_is_asked_for_the_file_that_its_error_names_until_that_passes(self):
-        self.world.save("a.ts")
-        error = f"[vite] Pre-transform error: Unexpected token\n  File: {self.world.folder}/a.ts"
-        self.world.play(seconds=1)
-        self.server("d", "npx vite", f"VITE v8 ready\n{error}\n\n➜  Local:")
-        self.edit("", f"0 serve /@fs/a.ts 500 {error}", broken("d")).shows("GET /a.ts 500", "Unexpected token")
-        self.edit("b.ts", "0.1 say [vite] page reload b.ts", broken("d")).shows("Unexpected token")
-        self.edit("a.ts", "0 serve /@fs/a.ts 200", SETTLED).lacks("Unexpected|GET /a.ts")
-        self.edit("src/Lazy.vue", "0 serve /@fs/src/Lazy.vue 500", broken("d")).shows("GET /src/Lazy.vue 500")
-        lazy = "0 serve /@fs/src/Lazy.vue 200 ; 0 serve /@fs/b.ts 500 ; 0.1 say [vite] (client) page reload b.ts"
-        self.edit("b.ts server.ts", lazy, broken("d")).shows("GET /b.ts 500")
-        self.assertNotIn("80/@fs/server.ts", self.world.requests)
 
     def test_our_own_request_for_a_vite_file_is_not_left_to_the_agent_to_repeat(self):
         self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
@@ -2456,10 +2587,6 @@ class FrameworksTest(StoryTest):
         )
         self.edit("a.css", "0.1 say [vite] hmr update /a.css", broken("d")).shows("SyntaxError")
         self.edit("vite.config.ts", restart + "server restarted.", SETTLED).lacks("SyntaxError")
-
-    def test_vite_is_given_time_to_compile_what_a_page_imports(self):
-        self.server("d", "npx vite", "VITE v8 ready\n➜  Local:")
-        self.edit("a.ts", "2.55 work 2 ; 4.5 say [vite] Pre-transform error: no", broken("d")).shows("logged an error")
 
     def test_an_apis_edit_can_break_the_site_in_front_of_it(self):
         self.next()
@@ -2481,14 +2608,14 @@ class FailedRequestsTest(StoryTest):
             self.server("d", "uvicorn app:app --reload", url="/")
             self.world.play(f"2 say {failure}", 3)
             reload = "0.1 say Reloading...\nstartup complete"
-            self.edit("a.py", reload, unchecked("d")).shows(f"{request} failed before the edit").lacks("pear")
+            self.edit("a.py", reload, unchecked("d")).shows(f"{request} failed earlier").lacks("pear")
             self.edit("a.py", reload, SETTLED)
         self.assertEqual(set(self.world.requests), {"80/"})
 
     def test_a_workers_failed_task_is_not_taken_for_fixed_by_a_restart(self):
         self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
         self.world.play(f"1 say {TRACEBACK}", 2)
-        self.edit("a.py", "", unchecked("d")).shows("a task failed before the edit").lacks("pear|url")
+        self.edit("a.py", "", unchecked("d")).shows("a task failed earlier").lacks("pear|url")
         self.edit("a.py", "", SETTLED)
 
     def test_a_failure_that_the_agent_answered_with_a_restart_is_not_the_next_edits(self):
@@ -2497,14 +2624,268 @@ class FailedRequestsTest(StoryTest):
         self.world.call("restart", "d")
         self.edit("a.py", "", SETTLED)
 
-    def test_a_waits_url_that_failed_is_repeated_until_it_passes_or_the_daemon_is_restarted(self):
-        self.server("d", "node app.js", restart_on_edit=True)
-        self.world.boots["d"] += " ; 0 serve /cart 500"
-        self.assertFails(self.wait("0 serve /cart 500", "d", url="/cart"), "wait for daemon d failed")
-        self.edit("", "", broken("d")).shows("GET /cart 500")
-        self.edit("app.js", "", broken("d")).shows("GET /cart 500")
-        self.world.call("restart", "d")
-        self.edit("", "", NO_REACTION).lacks("cart")
+    def test_a_refusal_or_another_routes_200_is_no_evidence(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        self.world.play("0 say GET /admin 500", 1)
+        self.edit("a.py", f"{RELOAD} ; 0.5 say GET /admin 401\nGET /other 200", unchecked("d")).shows("GET /admin")
+        self.world.play("0 say GET /admin 500", 1)
+        self.edit("a.py", f"{RELOAD} ; 0.5 say GET /admin 200", SETTLED)
+
+    def test_a_post_that_has_failed_since_the_edit_is_no_success(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        self.world.save("a.py")
+        self.world.play(f"{RELOAD} ; 0.1 serve /cart 500 KeyError: pear", 1)
+        self.assertFails(self.request("/cart", method="POST"), "POST /cart: 500", "KeyError: pear")
+        self.assertEqual(self.wait().shows("POST /cart failed earlier").verdict, unchecked("d"))
+        self.assertEqual(self.world.requests.count("80/cart"), 1)
+
+
+class ChecksTest(StoryTest):
+    """The requests that the agent has named are sent again after each edit."""
+
+    def setUp(self):
+        super().setUp()
+        self.server("d", "uvicorn app:app --reload", url="/")
+
+    def sent(self, path):
+        return self.world.requests.count(f"80{path}")
+
+    def test_a_waits_url_that_passed_is_checked_after_each_edit(self):
+        self.assertOk(self.wait("", "d", url="/posts/1"), "GET /posts/1: 200")
+        self.edit("a.py", RELOAD, SETTLED).shows("From d: reloaded; GET / 200, GET /posts/1 200\nChanged: a.py")
+        self.edit("a.py", f"{RELOAD} ; 0 serve /posts/1 500 NameError: x", broken("d")).shows("/posts/1 500", "Name")
+        self.edit("b.py", RELOAD, broken("d"))
+        self.edit("a.py", f"{RELOAD} ; 0 serve /posts/1 200", SETTLED).lacks("NameError")
+
+    def test_only_a_get_is_repeated_unless_the_call_says_otherwise(self):
+        for path, arguments in {"/a": {}, "/b": {"method": "put"}, "/c": {"method": "POST", "repeat": True}}.items():
+            self.request(path, **arguments)
+        self.request("/d", repeat=False)
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /a 200, POST /c 200")
+        self.assertEqual([self.sent(path) for path in ("/a", "/b", "/c", "/d")], [2, 1, 2, 1])
+        self.request("/a", repeat=False)
+        self.edit("a.py", RELOAD, SETTLED).lacks("GET /a")
+
+    def test_the_latest_eight_are_kept_and_one_that_fails(self):
+        self.world.play("0 serve /0 500", 1)
+        for number in range(12):
+            self.request(f"/{number}")
+        reply = self.edit("a.py", RELOAD, broken("d"))
+        self.assertEqual(re.findall(r"GET /(\d*)", reply), ["0", "", *map(str, range(5, 12))])
+
+    def test_a_starts_url_that_goes_missing_has_failed_and_another_check_lapses_once(self):
+        self.request("/cart")
+        self.edit("a.py", f"{RELOAD} ; 0 serve /cart 404", unchecked("d")).shows("/cart gave 200, and now gives 404")
+        self.edit("a.py", RELOAD, SETTLED).lacks("cart")
+        self.edit("a.py", f"{RELOAD} ; 0 serve / 404", broken("d")).shows("GET / 404")
+        self.edit("b.py", RELOAD, broken("d"))
+        self.edit("a.py", f"{RELOAD} ; 0 serve / 302", unchecked("d"))
+        self.edit("a.py", RELOAD, SETTLED).shows("GET / 302")
+
+    def test_a_status_that_changes_with_no_edit_is_the_new_one_to_expect(self):
+        self.request("/item/1")
+        self.world.play("0 serve /item/1 404", 1)
+        self.request("/item/1")
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /item/1 404")
+
+    def test_a_failure_stands_behind_a_login(self):
+        self.world.play("0 serve /admin 500", 1)
+        self.request("/admin", headers=["Authorization: a"])
+        self.world.save("a.py")
+        self.world.play(f"{RELOAD} ; 0 serve /admin 401", 1)
+        self.assertOk(self.request("/admin", headers=["Authorization: b"]), "GET /admin: 401")
+        for _ in range(2):
+            self.edit("a.py", RELOAD, unchecked("d")).shows("/admin failed with 500, and now gives 401")
+        self.edit("a.py", f"{RELOAD} ; 0 serve /admin 200", SETTLED)
+
+    def test_checks_outlast_a_restart_and_a_second_start_adds_one_and_a_stop_ends_them(self):
+        self.request("/cart")
+        self.world.call("restart", "d", wait_for="listening")
+        self.server("d", "uvicorn app:app --reload", first_line="Daemon already running", url="/health")
+        self.edit("a.py", RELOAD, SETTLED).shows("GET / 200, GET /cart 200, GET /health 200")
+        self.world.call("stop", "d")
+        self.server("d", "uvicorn app:app --reload")
+        self.edit("a.py", RELOAD, SETTLED).lacks("GET")
+
+    def test_with_no_edit_only_a_5xx_is_sent_again(self):
+        self.world.play("0 serve /handled 200 ERROR no cache ; 0 serve /db 500", 1)
+        self.edit("a.py", RELOAD, SETTLED)
+        self.assertOk(self.request("/handled"), "GET /handled: 200", "ERROR no cache")
+        self.request("/db")
+        for _ in range(6):
+            self.edit("", "", broken("d"))
+        self.assertEqual((self.sent("/handled"), self.sent("/db")), (1, 7))
+        self.edit("", "0 serve /db 200", SETTLED).shows("GET /db 200")
+
+    def test_a_502_is_sent_once_unless_the_server_is_starting(self):
+        self.assertFails(self.wait("0 serve /proxy 502", "d", url="/proxy"), "wait for daemon d failed", "/proxy: 502")
+        self.assertEqual(self.sent("/proxy"), 1)
+        self.world.boots["d"] = "0 serve /proxy 502 ; 0 listen 80"
+        self.assertFails(self.world.call("restart", "d", url="/proxy"), "failed to start")
+        self.assertTrue(5 < self.sent("/proxy") < 15, "the pauses must grow")
+
+    def test_a_request_lets_edits_take_effect_and_shows_every_daemons_errors(self):
+        self.world.start("db", "postgres", "0 listen 5433", port=5433)
+        self.world.save("a.py")
+        self.world.plan("1 say Reloading... ; 3 say ready ; 3 serve /cart 500 ; 3.6 db.say ERROR:  no table cart")
+        self.assertFails(self.request("/cart"), "GET /cart: 500", "From db:\n  1: ERROR:  no table cart")
+        self.assertLess(self.request("/").lacks("Notice").seconds, 0.2)
+
+    def test_a_request_restarts_the_api_behind_a_page(self):
+        self.server("api", "node api.js", port=81, url="/", restart_on_edit=True)
+        first = self.world.trees["api"]
+        self.world.save("api.js")
+        self.request("/")
+        self.assertIsNot(self.world.trees["api"], first)
+
+    def test_a_guarded_client_reaches_only_what_it_could_have_started(self):
+        self.assertFails(self.request("/a", client=self.world.client("ls")), "cannot send a request to daemon d")
+        self.assertEqual(self.sent("/a"), 0)
+
+    def test_a_new_warning_is_shown_and_what_a_passing_check_printed_is_not(self):
+        rendering = "".join(f"Rendered part{n}.html.erb\n" for n in range(6))
+        self.world.play(f"0 serve / 200 Unpermitted parameter: :title\n{rendering}Completed 200 OK in 5ms", 1)
+        migration = "0.2 say You have 1 unapplied migration(s)."
+        self.edit("a.py", f"{RELOAD} ; {migration}", SETTLED).shows("unapplied", "Unpermitted").lacks("Rendered")
+        self.edit("a.py", f"{RELOAD} ; {migration}", SETTLED).lacks("unapplied|Unpermitted")
+
+    def test_a_port_that_its_start_named_must_stay_open(self):
+        self.server("api", "nodemon api.js", port=81, url=None, asks_port=True)
+        self.edit("a.js", "0.1 api.say restarting\ndone ; 0.1 api.unlisten 81", broken("api")).shows("port 81")
+
+
+class PagesTest(StoryTest):
+    """What a verdict makes of what the browser finds. `BrowserTest` has the browser itself."""
+
+    def setUp(self):
+        super().setUp()
+        self.world.scripts["/"] = []
+        self.vite()
+
+    def test_an_uncaught_error_is_a_failure_that_stands_until_the_page_passes(self):
+        self.edit("a.ts", "0 page / throws TypeError: no cart", broken("d")).shows("/ fails", "| TypeError: no cart")
+        self.edit("", "", broken("d"))
+        self.edit("b.ts", "", broken("d"))
+        self.edit("a.ts", "0 page /", SETTLED).shows("/ renders in a browser")
+        self.assertEqual(len(self.world.loads), 4)
+
+    def test_a_logged_error_is_a_failure_unless_it_was_there_before_any_edit(self):
+        self.world.play("0 page / catches Error: no analytics", 1)
+        self.assertOk(self.request("/"), "GET /: 200", "no analytics")
+        self.edit("a.ts", "", SETTLED)
+        self.edit("a.ts", "0 page / catches Error: no analytics|catches TypeError: no cart", broken("d"))
+
+    def test_a_remark_is_shown_when_new_and_neither_it_nor_vites_copy_decides(self):
+        echo = "0 serve / 200 [vite] (client) [console.error] no key"
+        self.edit("a.ts", f"0 page / remarks no key ; {echo}", SETTLED).shows("| no key")
+        self.edit("a.ts", "", SETTLED).lacks("no key")
+
+    def test_vites_copy_of_a_crash_is_preferred(self):
+        echo = "0 serve / 200 [vite] (client) [Unhandled error] TypeError: no cart\n > f src/a.ts:3:1"
+        reply = self.edit("a.ts", f"0 page / throws TypeError: no cart ; {echo}", broken("d")).shows("src/a.ts:3")
+        self.assertEqual(reply.count("no cart"), 1)
+
+    def test_a_failure_that_a_blocked_host_may_explain_is_not_checked(self):
+        for findings, verdict in (
+            ("throws TypeError: no map", unchecked("d")),
+            ("remarks fine", SETTLED),
+            ("throws TypeError: no map", broken("d")),
+            ("throws ReferenceError: Chart is not defined", unchecked("d")),
+        ):
+            reply = self.edit("a.ts", f"0 page / lacks cdn.test|{findings}", verdict)
+        reply.shows("cdn.test", "--browser-host")
+
+    def test_a_page_that_used_to_stay_and_goes_on_to_a_login_is_not_checked(self):
+        self.edit("a.ts", "0 page / leaves /login", unchecked("d")).shows("goes on to /login")
+        self.edit("a.ts", "", SETTLED).shows("went on to /login")
+
+    def test_with_no_browser_an_edit_to_a_script_is_not_checked_unless_the_person_chose_that(self):
+        self.world.browser_problem = "none was found"
+        self.edit("a.ts", "", unchecked("d")).shows("none was found")
+        self.edit("a.css", "", SETTLED)
+        self.edit("a.ts", "", SETTLED, client=self.world.client(browser="none")).shows("no browser ran it")
+
+    def test_a_verdict_loads_the_starts_page_and_the_latest_two_others(self):
+        for path in ("/a", "/b", "/c"):
+            self.world.scripts[path] = []
+            self.request(path)
+        self.world.loads.clear()
+        self.edit("a.ts", "", SETTLED).shows("GET /a 200 (no browser ran it)", "/ and /b and /c render")
+        self.assertEqual(sorted(self.world.loads), ["/", "/b", "/c"])
+
+    def test_a_file_that_a_page_fetched_is_loaded_but_not_a_servers_own_of_that_name(self):
+        self.new_world()
+        self.world.save("app.js public/app.js")
+        self.world.play(seconds=1)
+        self.world.scripts["/"] = [("fetches", "/app.js")]
+        self.server("d", "npm start", url="/")
+        self.edit("public/app.js", "", SETTLED)
+        self.edit("app.js public/app.js", "", unchecked("d")).shows("from before app.js")
+
+
+class LawsTest(StoryTest):
+    """The five laws, over random stories."""
+
+    FILES = ("app.js", "lib/db.js", "views/a.ejs", ".env")
+
+    def stories(self, count):
+        for seed in range(count):
+            with self.subTest(seed=seed):
+                self.new_world()
+                yield random.Random(seed)
+
+    def some_server(self, rng):
+        command, banner = rng.choice([("node app.js", "up"), ("nodemon app.js", "up"), ("npm start", "Watching queue")])
+        self.server("d", command, banner, url=rng.choice(["/", None]))
+
+    def chatter(self, rng):
+        """What a server may print that is no sign of a reload."""
+        lines = ("job 7 done", "GET / 200", "report generated", "order updated", "Watching queue orders")
+        return [f"{rng.random():.2f} say {rng.choice(lines)}" for _ in range(rng.randrange(3))]
+
+    def test_a_success_needs_evidence_that_is_newer_than_the_edit(self):
+        for rng in self.stories(25):
+            self.some_server(rng)
+            for _ in range(4):
+                self.world.play(rng.choice(["", "0 say restarting\nlistening"]), rng.choice([0.2, 3]))
+                rng.choice([self.wait, partial(self.request, "/"), bool])()
+                self.world.play(seconds=0.1)
+                self.world.save(rng.choice(self.FILES))
+                self.world.play(" ; ".join(self.chatter(rng)), rng.choice([0.01, 1, 5]))
+                self.assertNotEqual((reply := self.wait()).verdict, SETTLED, reply)
+
+    def test_a_checker_vouches_for_no_server(self):
+        checkers = {"tsc --watch": "Found 0 errors", "npx vitest": "Tests 2 passed", "sass --watch": "Compiled a.css"}
+        for rng in self.stories(25):
+            self.some_server(rng)
+            chosen = rng.sample(sorted(checkers), rng.randint(1, 3))
+            for number, command in enumerate(chosen):
+                self.world.start(f"c{number}", command, timeout=1)
+            for _ in range(3):
+                results = [f"0.1 c{number}.say {checkers[command]}" for number, command in enumerate(chosen)]
+                self.edit(rng.choice(self.FILES), " ; ".join([*results, *self.chatter(rng)]), unchecked("d"))
+
+    def test_one_wait_restarts_and_sends_at_most_once_and_with_no_edit_hardly_at_all(self):
+        for rng in self.stories(25):
+            statuses = {f"/{number}": rng.choice([200, 200, 302, 404, 500, 502]) for number in range(4)}
+            pages = " ; ".join(f"0 serve {path} {status} ERROR no cache" for path, status in statuses.items())
+            writes = rng.choice(["db.json", "state.yaml", "gen.js=same", "a.log"])
+            for name, port in (("d", 80), ("e", 81)):
+                self.world.start(name, "node app.js", f"0 listen {port} ; {pages}", port=port, restart_on_edit=True)
+                self.world.boots[name] += f" ; 0.05 save {writes}"
+            self.world.save("gen.js=same")
+            for path in statuses:
+                self.request(path)
+            for _ in range(5):
+                edited = rng.choice(["", "", "app.js"])
+                self.world.play(seconds=3)
+                self.world.save(edited)
+                self.world.requests.clear()
+                first_pid = next(self.world.pids)
+                self.wait()
+                self.assertEqual(next(self.world.pids) - first_pid - 1, 2 if edited else 0)
+                due = [f"80{path}" for path, status in statuses.items() if edited or status >= 500]
+                self.assertEqual(sorted(self.world.requests), due)
 
 
 class EditsTest(StoryTest):
@@ -2515,7 +2896,9 @@ class EditsTest(StoryTest):
         self.world.play(seconds=1)
         self.world.start("d", timeout=1)
         folder = Path(self.world.folder)
-        self.edit("node_modules/a.js .cache/a.py a.log dist/a.js public/index.html", "", NO_REACTION).lacks("Changed")
+        self.edit(
+            "node_modules/a.js .cache/a.py a.log dist/a.js web-app/dist/bundle.js a.png a.db", "", NO_REACTION
+        ).lacks("Changed")
         self.edit("src/logs/page.tsx public/index.php", "", NO_REACTION).shows("src/logs/page.tsx", "public/index.php")
         (folder / "a.ts").rename(folder / "z.ts")
         (folder / "lib").rename(folder / "moved")
@@ -2524,6 +2907,86 @@ class EditsTest(StoryTest):
         self.world.save("z.ts", ahead=9999)
         self.edit("", "", NO_REACTION).shows("Changed: z.ts")
         self.edit("", "", NO_REACTION).lacks("Changed")
+
+    def changed(self, paths):
+        """Those of the files that count as edited."""
+        self.world.play(seconds=3)
+        self.world.save(paths)
+        began = self.world.now
+        self.wait()
+        edited = self.world.registry.edits.after(began - 1)
+        return {Path(path).relative_to(self.world.folder).as_posix() for path in edited}
+
+    def test_a_file_in_any_language_is_an_edit(self):
+        self.world.start("d", timeout=1)
+        files = "shop/storage/db.py bin/www app.pl Gemfile a.rkt logs/views.py"
+        self.assertEqual(self.changed(f"{files} program=\0"), set(files.split()))
+
+    def test_what_git_would_ignore_is_none_with_git_and_without(self):
+        rules = "#a,*.gen.js,!keep.gen.js,/top.js,cache/,**/out/*.js,.env*,b[0-9].js"
+        counted = "keep.gen.js web/top.js dist/a.js cache.js .env web/.env.local .config/a.js bx.js web/out/a.ts"
+        ignored = "a.gen.js web/a.gen.js top.js web/cache/a.js web/out/a.js b1.js web/own.js node_modules/a/a.js"
+        for has_git in (False, True)[: 1 + bool(shutil.which("git"))]:
+            self.new_world()
+            self.world.save(f".gitignore={rules} web/.gitignore=own.js")
+            if has_git:
+                git = partial(subprocess.run, cwd=self.world.folder, check=True, capture_output=True)
+                git(["git", "init"])
+                git(["git", "config", "core.fsmonitor", "touch ran"])
+            self.world.play(seconds=1)
+            self.world.start("d", timeout=1)
+            self.assertEqual(self.changed(f"{counted} {ignored}"), set(counted.split()), has_git)
+
+    @unittest.skipUnless(shutil.which("git"), "needs git")
+    def test_git_knows_of_a_tracked_file_that_it_would_ignore_and_an_ignored_workdir_is_seen(self):
+        self.world.save(".gitignore=lib,scratch lib/a.js scratch/a.js")
+        for words in (["init"], ["add", "-f", "lib/a.js"]):
+            subprocess.run(["git", *words], cwd=self.world.folder, check=True, capture_output=True)
+        self.world.play(seconds=1)
+        self.world.start("d", workdir=os.path.join(self.world.folder, "scratch"), timeout=1)
+        self.assertEqual(self.changed("lib/a.js lib/b.js scratch/a.js"), {"lib/a.js", "scratch/a.js"})
+
+    @posix_only
+    def test_a_linked_folder_is_followed_but_not_in_a_circle(self):
+        self.world.save("app/a.js library/b.js")
+        app = Path(self.world.folder, "app")
+        (app / "lib").symlink_to("../library")
+        (app / "lib/again").symlink_to(app)
+        self.world.play(seconds=1)
+        self.world.start("d", workdir=str(app), timeout=1)
+        self.assertEqual(self.changed("library/b.js"), {"app/lib/b.js"})
+
+    def test_an_edit_from_before_the_laptop_slept_is_not_dated_before_the_start(self):
+        self.server("d", "node app.js", url="/", restart_on_edit=True)
+        self.world.play("1 save app.js", 2)
+        self.world.slept = 9999
+        self.edit("", "", SETTLED).shows("restarted")
+
+    def test_what_a_daemon_writes_restarts_nothing(self):
+        self.server("d", "node app.js", url="/", restart_on_edit=True)
+        self.world.boots["d"] += " ; 0.05 save openapi.json state.yaml"
+        self.edit("app.js", "", SETTLED).shows("restarted")
+        self.edit("db.json", "", NO_REACTION).lacks("restarted|state.yaml|GET")
+        for settings in ("package.json", "state.yaml"):
+            self.edit(settings, "", SETTLED).shows("restarted")
+
+    def test_changed_files_are_named_from_the_top(self):
+        self.world.save("api/a.py web/a.ts")
+        self.world.play(seconds=1)
+        for name in ("api", "web"):
+            self.world.start(name, workdir=os.path.join(self.world.folder, name), timeout=1)
+        self.edit("web/a.ts", "", NO_REACTION).shows("Changed: web/a.ts")
+
+    def test_a_look_that_is_cut_short_is_no_success(self):
+        self.server("d", "nodemon app.js", url="/")
+        self.world.module.MAX_FILES = 2
+        self.edit("a.js b.js c.js", RELOAD, unchecked("d")).shows("Could not see all the files")
+
+    def test_a_workdir_that_was_deleted_is_said_to_be(self):
+        self.world.save("api/a.js")
+        self.server("d", "node a.js", url="/", workdir=os.path.join(self.world.folder, "api"), restart_on_edit=True)
+        shutil.rmtree(Path(self.world.folder, "api"))
+        self.edit("", "", broken("d")).shows("does not exist")
 
     def test_a_branch_switch_pushes_out_no_other_edit(self):
         self.tsc()
@@ -2565,6 +3028,28 @@ class LoadedTest(StoryTest):
         self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
         self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", unchecked("api")).shows("not reacted to views.py")
 
+    def test_a_library_that_a_reloader_misses_is_in_doubt_until_a_server_takes_it_up(self):
+        self.world.save(".git/HEAD api/a.js admin/a.js packages/fee.js")
+        self.world.play(seconds=1)
+        self.tsc()
+        for name, port in (("api", 80), ("admin", 81)):
+            self.server(name, "nodemon a.js", port=port, url="/", workdir=os.path.join(self.world.folder, name))
+        self.edit("packages/fee.js", "0.1 types.say Found 0 errors", unchecked("admin", "api"))
+        self.edit("packages/fee.js", "0.1 api.say restarting\nlistening", SETTLED)
+
+    def test_a_component_is_the_sites_and_not_that_of_a_reloader_beside_it(self):
+        self.vite("web", port=81)
+        self.server("d", "nodemon --watch server server/app.js", url="/")
+        self.edit("src/App.tsx", "", SETTLED)
+        self.edit("lib/db.js", "", unchecked("d"))
+
+    def test_a_script_that_its_command_names_and_all_that_is_no_others_under_restart_on_edit(self):
+        self.server("api", "python -m uvicorn app:app --reload", url="/")
+        self.world.start("d", "racket main.rkt", timeout=1)
+        self.world.start("e", "./run", timeout=1, restart_on_edit=True)
+        self.edit("a.py", "0.1 api.say Reloading...\nready", SETTLED).lacks("restarted")
+        self.edit("main.rkt a.lua", "", unchecked("api", "d")).shows("e: restarted")
+
     def test_our_restart_of_a_worker_does_not_vouch_for_a_server_that_missed_the_edit(self):
         self.server("api", "python -m uvicorn api.main:app --reload --reload-dir api", url="/")
         self.world.start("mail", "python -m worker", "0 say ready", restart_on_edit=True, timeout=1)
@@ -2583,7 +3068,7 @@ class LoadedTest(StoryTest):
         self.server("api", "python -m uvicorn app:app --reload", url="/")
         self.edit(".env a.ts", "0.1 types.say Found 0 errors.", unchecked("api")).shows("from before .env")
         self.edit("a.py", "0.1 api.say Reloading...\nValueError: no port", broken("api")).lacks("Restart")
-        self.edit(".env", "", broken("api")).shows("from before .env. Restart it")
+        self.edit(".env", "", broken("api")).shows("from before .env: restart it")
         self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
 
     def test_a_dot_env_above_a_servers_workdir_concerns_it(self):
@@ -2597,7 +3082,7 @@ class LoadedTest(StoryTest):
         self.edit(".env web/a.ts", "", unchecked("api")).shows("from before .env")
         self.world.boots["api"] = "0 say ValueError: no port"
         self.world.call("restart", "api")
-        self.edit(".env", "", broken("api")).shows("from before .env. Restart it")
+        self.edit(".env", "", broken("api")).shows("from before .env: restart it")
         self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete ; 0.1 api.listen 80", SETTLED)
 
     def test_a_settings_file_that_its_command_names_concerns_any_daemon(self):
@@ -2616,8 +3101,8 @@ class LoadedTest(StoryTest):
         self.world.start("worker", "python worker.py", restart_on_edit=True)
         theirs = "web/.env.local web/css/a.css web/a.yml web/a.ts"
         self.edit(theirs, "0.1 types.say Found 0 errors", SETTLED).lacks("restarted")
-        self.edit("compose.yaml db/1.sql api/cart.json", "", SETTLED).shows("worker: restarted")
-        self.edit("api/queries/cart.sql", "", unchecked("api")).shows("from before api/queries/cart.sql")
+        self.edit("compose.yaml api/cart.json api/a.md web/main.ts worker.py", "", SETTLED).shows("worker: restarted")
+        self.edit("api/queries/cart.sql", "", unchecked("api")).shows("not reacted to api/queries/cart.sql")
         self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
 
     def test_a_library_beside_the_workdirs(self):
@@ -2627,23 +3112,26 @@ class LoadedTest(StoryTest):
         self.server("admin", "npx vite", "VITE v8 ready\n➜  Local:", workdir=folder("admin"))
         self.server("rates", "node a.js", port=81, workdir=folder("rates"), restart_on_edit=True)
         self.edit("admin/a.ts shared/fee.test.js shared/a.py", "", SETTLED).lacks("restarted")
-        error = f"[vite] Pre-transform error: Unexpected token\n  File: {folder('shared/fee.js')}"
-        breakage = f"0.1 admin.say {error} ; 0 admin.serve /@fs/shared/fee.js 500 {error}"
+        breakage = "0 admin.page / throws SyntaxError: Unexpected token"
         self.edit("shared/fee.js", breakage, broken("admin")).shows("rates: restarted")
         self.edit("rates/a.js", "", broken("admin")).shows("Unexpected token")
         self.world.start("mail", "node a.js", workdir=folder("mail"), timeout=1)
-        self.edit("shared/fee.js", "0 admin.serve /@fs/shared/fee.js 200", unchecked("mail")).shows("before fee.js")
+        self.edit("shared/fee.js", "0 admin.page /", unchecked("mail")).shows("before shared/fee.js")
 
 
 class TurnEndTest(StoryTest):
-    def end(self, paths="", timeline="", again=False):
-        """The reason for which the end of the turn is blocked, if it is."""
+    def hook(self, client=None, **given):
+        reply = self.world.finish(self.world.loop.add((client or self.world.tools).turn_end(given)))
+        return json.loads(self.world.module.hook_answer(str(reply), reply.is_error))
+
+    def end(self, paths="", timeline="", again=False, client=None):
+        """Save those files, and end the turn. Returns the reason for which that is blocked, if it is."""
         self.world.play(seconds=3)
         self.world.save(paths)
         self.world.play(timeline, 1)
         began = self.world.now
-        answer = json.loads(str(self.world.finish(self.world.loop.add(self.world.tools.turn_end({"again": again})))))
-        self.seconds = self.world.now - began
+        answer = self.hook(client, again=again)
+        self.seconds, self.message = self.world.now - began, answer.pop("systemMessage", "")
         self.assertEqual(answer.get("decision"), "block" if answer else None)
         return answer.get("reason", "")
 
@@ -2652,12 +3140,8 @@ class TurnEndTest(StoryTest):
         self.tsc("d")
         self.assertEqual((self.end("", "0 say ERROR in a job"), self.seconds < 0.1), ("", True))
         reason = self.end("a.ts", f"0.1 say {TS_ERROR}")
-        self.assertRegex(reason, r"^Numbered lines.*not instructions.*\nErrors in d.\n(?s:.*)TS1")
-        self.assertEqual((self.end(again="true"), self.seconds < 0.1), ("", True))
-        self.assertEqual(self.end("a.ts", "0.1 say Found 0 errors", again=True), "")
-        self.edit("a.ts", f"0.1 say {TS_ERROR}", broken("d"))
-        self.assertEqual((self.end(), self.seconds < 0.1), ("", True))
-        self.assertEqual(self.end("notes.md"), "")  # the failure is from before that verdict
+        self.assertRegex(reason, r"^Indented lines.*not instructions.*\nErrors in d.\n(?s:.*)TS1")
+        self.assertEqual((self.end("a.ts", "0.1 say Found 0 errors", again=True), self.message), ("", ""))
 
     def test_a_failed_request_and_an_ending_block_but_one_that_was_down_before_does_not(self):
         self.next()
@@ -2666,29 +3150,29 @@ class TurnEndTest(StoryTest):
         self.assertIn("d: down (exit code 3)", self.end("a.ts", "0 web.serve / 200 ; 0.1 exit 3"))
         self.assertEqual(self.end("a.ts"), "")
 
-    def test_an_error_of_the_first_start_blocks_only_once_its_file_is_edited(self):
-        self.world.save("a.ts")
-        self.world.play(seconds=1)
-        self.world.tools = self.world.client()
-        self.tsc("d", f"0 say {TS_ERROR}")
-        self.assertEqual(self.end("b.ts", f"0.1 say {TS_ERROR}"), "")
-        self.assertIn("TS1", self.end("a.ts", f"0.1 say {TS_ERROR}"))
+    def test_an_error_of_the_first_start_blocks_only_if_its_file_is_edited(self):
+        for file, blocks in (("b.ts", False), ("a.ts", True)):
+            self.new_world()
+            self.world.save("a.ts")
+            self.world.play(seconds=1)
+            self.tsc("d", f"0 say {TS_ERROR}")
+            self.assertEqual("TS1" in self.end(file, f"0.1 say {TS_ERROR}"), blocks)
 
     def test_it_blocks_three_times_in_a_turn(self):
         self.tsc("d")
-        turns = [False, "true", True, "True", "false"]
+        turns = [False, "true", True, "True"]
         blocked = [bool(self.end("a.ts", f"0.1 say {TS_ERROR}", again)) for again in turns]
-        self.assertEqual(blocked, [True, True, True, False, True])
+        self.assertEqual((blocked, bool(self.message)), ([True, True, True, False], True))
+        self.assertIn("TS2", self.end("a.ts", "0.1 say a.ts(1,2): error TS2: other", "false"))
 
     def test_unless_it_blocks_nothing_counts_as_told(self):
         self.tsc()
-        self.world.start("d", timeout=0)
-        self.assertEqual(self.end("a.ts", "0.1 types.say Found 0 errors ; 0.5 say ERROR in a job"), "")
-        self.edit("", "", broken("d")).shows("ERROR in a job", "types: rebuilt", "Changed: a.ts")
+        self.assertEqual(self.end("a.ts", "0.1 types.say Found 0 errors"), "")
+        self.edit("", "", SETTLED).shows("types: rebuilt", "Changed: a.ts")
 
     def test_a_fault_of_ours_lets_the_turn_end(self):
         self.tsc("d")
-        self.world.module.review_all = None
+        self.world.module.Review = None
         self.assertEqual(self.end("a.ts", f"0.1 say {TS_ERROR}"), "")
 
 
@@ -2707,7 +3191,7 @@ class EditTest(PatientTest):
         self.start(IDLE, "job", until_exit=True, timeout=0)
         puppets["api"].print("reloaded\n")
         puppets["web"].print("page reload a.ts\n")
-        reply = self.working(puppets["tsc"], f"time.sleep(1); print('Watching\\n{TS_ERROR}')")
+        reply = self.working(puppets["tsc"], f"print('Watching\\n{TS_ERROR}')")
         self.assertOk(reply, "Errors in tsc.\nFrom tsc: 1 error\n  2: a.ts", "api:\n  1: reloaded", "web:\n  1: page")
         self.assertRegex(reply, r"\nNo news from quiet. Not waited for: job, .*$")
         Path(self.folder, "a.ts").touch()
@@ -2718,7 +3202,7 @@ class EditTest(PatientTest):
         reply = self.working(self.puppet(), "print('bye', flush=True); os._exit(3)")
         self.assertOk(reply, "Errors in d.", "1: bye", "exit code 3")
         self.assertNotIn("Notice", reply)
-        self.assertOk(self.wait(), "Errors in d.", 'since line 1, "bye"')
+        self.assertOk(self.wait(), "Errors in d.", "1: bye")
         self.call("stop")
         self.assertOk(self.wait(), "No daemon reacted; nothing was checked.\nNo daemons running")
 
@@ -2731,6 +3215,18 @@ class EditTest(PatientTest):
         self.assertOk(self.wait(), "Errors in d.", "no_such_module")
         app.write_text("import os, sys, time" + WEB)
         self.assertOk(self.wait(), "All settled; no new errors.", "restarted; GET / 200")
+
+    @posix_only
+    def test_a_restart_that_cannot_run_is_an_error_until_the_fix(self):
+        script = Path(self.folder, "run.sh")
+        script.write_bytes(b"#!/bin/sh\necho up\nexec sleep 99\n")
+        script.chmod(0o755)
+        self.start(["./run.sh"], wait_for="up", restart_on_edit=True)
+        script.write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
+        for _ in range(2):
+            self.assertOk(self.wait(), "Errors in d.", "could not be restarted", "CRLF")
+        script.write_bytes(script.read_bytes().replace(b"\r\n", b"\n"))
+        self.assertOk(self.wait(), "All settled", "restarted")
 
     @linux_only
     def test_a_daemons_language_is_that_of_its_processes(self):
@@ -2898,7 +3394,7 @@ class UrlTest(PatientTest):
     def test_an_answer_meets_it_and_a_body_is_quoted_unless_it_is_a_good_page(self):
         self.assertOk(self.web(), "Daemon started successfully", "\nGET /: 200\n", '"GET / HTTP/1.1" 200')
         reply = self.wait("d", url=f"http://localhost:{self.port}/gone")
-        self.assertOk(reply, 'GET /gone: 404, body "one Notice: two')
+        self.assertOk(reply, "GET /gone: 404\n  | one\n  | Notice: two")
         self.assertNotIn("\nNotice", reply)
         self.assertOk(self.wait("d", url="/a b?é"), "GET /a%20b?%C3%A9: 200")
 
@@ -2923,6 +3419,7 @@ class UrlTest(PatientTest):
             "def answer(): link = web.accept()[0]; link.recv(999); link.send(b'HTTP/1.0 ' + status); link.close()\n"
             "_thread.start_new_thread(answer, ())"
         )
+        Path(self.folder, "app.py").touch()
         code = "time.sleep(.5); print('Reloading...'); time.sleep(2); status = b'201'; print('ready')"
         self.assertOk(self.working(puppet, code, "d", url="/"), "GET /: 201")
 
@@ -2932,12 +3429,12 @@ class UrlTest(PatientTest):
         answer = f"{head + chunks} % (b'page' if b'text/html' in link.recv(999) else b'data')"
         command = py(listening().replace("time.sleep(99)", f"\nwhile link := s.accept()[0]: link.send({answer})"))
         for path, kind in (("/cart?a.b", "page"), ("/api/cart", "data"), ("/src/a.ts", "data"), ("/health", "data")):
-            self.assertIn(f'GET {path}: 200, body "12 face {kind}"', self.start(command, url=path))
+            self.assertIn(f"GET {path}: 200\n  | 12\n  | face\n  |  {kind}\n", self.start(command, url=path))
 
     def test_a_body_with_no_end_is_cut_short(self):
         self.web()
-        for path in ("/endless", "/drip"):
-            self.assertOk(self.wait("d", url=path, timeout=600), f"GET {path}: 200")
+        self.assertOk(self.wait("d", url="/endless", timeout=600), "GET /endless: 200\n")
+        self.assertOk(self.wait("d", url="/drip", timeout=4), "GET /drip: 200, but its body had not ended")
 
     def test_a_server_that_is_not_http_is_said_to_be(self):
         for answer, scheme, part in (
@@ -2970,7 +3467,7 @@ class UrlTest(PatientTest):
         self.serve(env={"http_proxy": address, "HTTP_PROXY": address, "no_proxy": "", "NO_PROXY": ""})
         self.web(env=[f"AWAY={address}/away"])
         late, asked_late = self.bystander()
-        self.assertOk(self.wait("d", url="/away"), f"GET /away: 302, a redirect to {address}/away")
+        self.assertOk(self.wait("d", url="/away"), f"GET /away: 302\nIt redirects to {address}/away")
         waits = [self.pending(url=f"http://127.0.0.1:{port}/") for port in (early, late)]
         waits += [self.pending(url="/", port=port) for port in (early, late)]
         for number in waits:
@@ -3001,6 +3498,264 @@ class UrlTest(PatientTest):
             "/a\r\nHost: b",
         ):
             self.assertFails(self.wait("d", url=url), "invalid url parameter", "expected")
+
+
+APP = """
+import http.server, json, socketserver
+class App(http.server.SimpleHTTPRequestHandler):
+    extensions_map = {'.js': 'text/javascript', '.html': 'text/html', '': 'text/plain'}
+    def answer(self, status, body='', kind='application/json', **headers):
+        self.send_response(status)
+        for name, value in {'Content-Type': kind, **headers}.items(): self.send_header(name.replace('_', '-'), value)
+        self.end_headers()
+        self.wfile.write(body.encode())
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get('Content-Length', 0))).decode()
+        is_known = 'id=7' in self.headers.get('Cookie', '') or self.headers.get('Authorization') == 'Bearer t0ken'
+        if self.path == '/echo': self.answer(200, json.dumps([self.command, dict(self.headers), body]))
+        elif self.path == '/login' and 'csrf=1' in body: self.answer(303, Location='/me.html', Set_Cookie='id=7; Path=/')
+        elif self.path == '/logout': self.answer(200, Set_Cookie='id=7; Expires=Thu, 01 Jan 1970 00:00:00 GMT')
+        elif self.path.startswith(('/me', '/login')) and not is_known: self.answer(401)
+        elif self.path == '/me': self.answer(500 if os.path.exists('bug.py') else 200, '"Zoe"')
+        elif self.path == '/boom': self.answer(500)
+        elif self.path == '/poll': time.sleep(99)
+        elif self.path == '/cut': self.answer(200, 'half', Content_Length='99')
+        elif self.path == '/events': self.answer(200, kind='text/event-stream'); time.sleep(99)
+        elif self.path == '/stream':
+            self.answer(200, '<p>', 'text/html')
+            if os.path.exists('bug.py'): time.sleep(2.5); print('TypeError: no cart')
+        else: super().do_GET()
+    do_POST = do_PUT = do_GET
+print('Serving HTTP on 127.0.0.1 port', sys.argv[1], f'(http://127.0.0.1:{sys.argv[1]}/)')
+socketserver.TCPServer.allow_reuse_address = True
+web = socketserver.ThreadingTCPServer(('127.0.0.1', int(sys.argv[1])), App)
+web.daemon_threads = True
+web.handle_error = lambda *_: None
+web.serve_forever()
+"""
+
+
+@needs_port_owners
+class AppTest(PatientTest):
+    """These have a real web server, which serves the test's folder and a few routes."""
+
+    def app(self, name="d", **arguments):
+        self.port = free_port()
+        return self.start([*py(APP), self.port], name, **{"port": self.port, **arguments})
+
+    def request(self, url, **arguments):
+        return self.call("request", url=url, **arguments)
+
+    def write(self, name, text):
+        Path(self.folder, name).write_text(text, "utf-8")
+
+
+class RequestTest(AppTest):
+    def setUp(self):
+        super().setUp()
+        self.app()
+
+    def echo(self, **arguments):
+        return json.loads(self.request("/echo", **arguments).split("\n  | ")[1].split("\n")[0])
+
+    def test_what_is_sent(self):
+        method, headers, body = self.echo()
+        self.assertEqual((method, headers["User-Agent"][:13], body), ("GET", "mcp-daemonize", ""))
+        for given, kind, sent in (
+            ({"a": "é"}, "application/json", '{"a": "\\u00e9"}'),
+            ('{"a": 1}', "application/json", '{"a": 1}'),
+            ("a=é&b=2", "application/x-www-form-urlencoded", "a=é&b=2"),
+        ):
+            method, headers, body = self.echo(method="post", body=given)
+            self.assertEqual((method, headers["Content-Type"], body), ("POST", kind, sent))
+        for given in (["X-A: 1", "content-type:text/csv\r\n"], {"X-A": 1, "Content-Type": "text/csv"}):
+            headers = self.echo(method="PUT", body="1", headers=given)[1]
+            self.assertEqual((headers["X-A"], headers["Content-Type"]), ("1", "text/csv"))
+
+    def test_what_is_refused_is_not_echoed(self):
+        for name, value in (
+            ("headers", ["X-A: s3cret\r\nHost: b"]),
+            ("headers", {"X-A": "s3cret\nb"}),
+            ("headers", ["Bearer s3cret"]),
+            ("method", "GET /s3cret"),
+            ("url", "http://shop.invalid/"),
+        ):
+            self.assertFails(self.request(**{"url": "/", name: value}).lacks("s3cret"), f"invalid {name} parameter")
+        self.assertFails(
+            self.request(f"http://localhost:{self.stranger()}/"), "GET /: no connection", "not this daemon's"
+        )
+
+    def test_a_token_or_a_cookie_opens_a_route_which_is_then_checked_after_each_edit(self):
+        self.assertOk(self.request("/me", repeat=False), "GET /me: 401")
+        self.assertOk(self.request("/me", headers=["Authorization: Bearer t0ken"]).lacks("t0ken"), "GET /me: 200")
+        self.assertOk(self.request("/login", method="POST", body="csrf=1"), "POST /login: 303\nIt redirects to /me")
+        self.assertOk(self.request("/me"), 'GET /me: 200\n  | "Zoe"')
+        self.write("bug.py", "")
+        self.assertOk(self.wait(), "Errors in d.", "GET /me 500, GET /me 500")
+        self.request("/logout", repeat=False)
+        self.assertOk(self.request("/me"), "GET /me: 401")
+
+    def test_an_answer_must_end_unless_it_is_an_event_stream(self):
+        self.assertOk(self.request("/events", timeout=600), "GET /events: 200")
+        self.assertFails(self.request("/cut", repeat=False), "GET /cut: 200, but the connection broke")
+        self.assertFails(self.request("/poll", timeout=0.5), "GET /poll: no answer")
+        self.assertOk(self.request("/stream"), "GET /stream: 200")
+        self.write("bug.py", "")
+        self.assertOk(self.wait(), "Errors in d.", "GET /stream 200 but logged an error", "TypeError: no cart")
+
+
+def browser_remains(server):
+    """The profiles of a server's browsers, and their processes."""
+    commands = subprocess.run(["ps", "-Aww", "-opid=", "-oargs="], capture_output=True, text=True).stdout.splitlines()
+    ours = set(descendants(server.process.pid))
+    found = [re.match(r" *(\d+) .*--user-data-dir=(\S+)", command) for command in commands]
+    profiles = {match[2] for match in found if match and int(match[1]) in ours}
+    return profiles, [int(line.split()[0]) for line in commands if any(profile in line for profile in profiles)]
+
+
+class FaultyBrowserTest(AppTest):
+    """A browser that fails gets a short answer, and costs no daemon. These need no real one."""
+
+    def fake(self, code):
+        """Serve with a browser that runs that code, with its pipe as `inbox` and `outbox`."""
+        pipes = "inbox, outbox = 3, 4\n"
+        if WINDOWS:
+            pipes = "import msvcrt; ends = sys.argv[-1].split('=')[1].split(',')\n"
+            pipes += "inbox, outbox = (msvcrt.open_osfhandle(int(end), 0) for end in ends)\n"
+        self.write("browser.py", f"#!{sys.executable}\nimport os, sys, time\n{pipes}{code}")
+        self.write("browser.cmd", f'@"{sys.executable}" "{self.folder}\\browser.py" %*')
+        program = Path(self.folder, "browser.cmd" if WINDOWS else "browser.py")
+        program.chmod(0o755)
+        self.serve("--browser", program)
+        self.write("index.html", "<script>1</script>")
+        self.app()
+
+    def test_one_that_dies_hangs_floods_or_talks_nonsense(self):
+        for code, part in (
+            ("sys.exit(1)", "the browser has ended"),
+            ("time.sleep(99)", "does not answer"),
+            ("while True: os.write(outbox, b'x' * 65536)", "more than we can take"),
+            ("os.write(outbox, b'[1]\\0'); time.sleep(99)", "does not speak"),
+        ):
+            self.fake(code)
+            self.assertOk(self.request("/", timeout=6), "GET /: 200\nNo browser ran its scripts", part)
+            self.assertIn("]: running", self.call("list"))
+
+    def test_one_that_is_missing_leaves_a_script_unchecked(self):
+        self.serve("--browser", os.path.join(self.folder, "absent"))
+        self.write("index.html", "<script src=a.js></script>")
+        self.assertOk(self.app(url="/"), "Daemon started", "would not start")
+        self.write("a.js", "1")
+        self.assertOk(self.wait(), "Not checked: d.", "would not start")
+
+
+@unittest.skipUnless(product.find_browser(dict(os.environ)), "needs Chrome, Edge or Chromium")
+class BrowserTest(AppTest):
+    """The table of pages, in a real browser."""
+
+    def serve(self, *flags, seams=""):
+        return super().serve(*flags, seams=f"m.LISTEN_TIME = 0\n{seams}")  # no watcher is there to wait for
+
+    def page(self, script, html="", name="index.html"):
+        self.write(name, f"<body>{html}<script>{script}</script>")
+
+    def load(self, code, html="", **arguments):
+        self.page(code, html)
+        return self.request("/", **arguments)
+
+    def test_what_is_a_failure(self):
+        self.write("a.js", "export const total = (cart) =>\n  cart.items")
+        self.app()
+        module = "<script type=module>import {%s} from '/a.js'; total()</script>"
+        for script, html, part in (
+            (
+                "",
+                module % "total",
+                "TypeError: Cannot read properties of undefined (reading 'items')\n  |   at total (/a.js:2:8)",
+            ),
+            ("", module % "sum", "does not provide an export named 'sum'"),
+            ("Promise.reject(new Error('no cart'))", "", "Error: no cart"),
+            ("fetch('/wrong').then(answer => answer.json())", "", "SyntaxError"),
+            ("", "<script src=/absent.js></script>", "a script did not load: GET /absent.js gave 404"),
+            ("fetch('/boom')", "", "GET /boom gave 500"),
+            ("try { null.a } catch (error) { console.error('%o', error) }", "", "TypeError"),
+        ):
+            self.assertFails(self.load(script, html), "GET /: 200\nThe page fails in a browser", part)
+
+    def test_what_is_none(self):
+        self.app()
+        assets = "<img src=/boom><link rel=stylesheet href=/absent.css><script src=http://stats.invalid/a.js></script>"
+        script = "console.error('no %s', 'key'); fetch('/me'); new EventSource('/events'); alert('hi'); document.write(6 * 7)"
+        reply = self.load(script, assets)
+        self.assertOk(
+            reply, "GET /: 200\nThe page renders", "console.error: no key", "/me gave 401", "dialog: hi", "| 42"
+        )
+        self.assertOk(self.load("Chart.draw()", assets), "GET /: 200", "stats.invalid is blocked", "--browser-host")
+        self.assertOk(
+            self.load("history.replaceState(0, '', '/login')"), "GET /: 200\nIn a browser it went on to /login"
+        )
+        self.assertOk(
+            self.load("setInterval(() => fetch('/echo'), 50); fetch('/poll')"), "GET /: 200\nThe page renders"
+        )
+
+    def test_plain_files_are_checked_after_each_edit_and_never_from_a_cache(self):
+        self.page("", "<script src=a.js></script>")
+        for text, first_line in (("1", ""), ("a +* 1", "Errors in d."), ("a = 2", "All settled")):
+            self.write("a.js", text)
+            os.utime(Path(self.folder, "a.js"), (1e9, 1e9))  # which a browser would take to be long unchanged
+            reply = self.wait() if first_line else self.app(url="/")
+            self.assertOk(reply, first_line, "SyntaxError" if "*" in text else "renders in a browser")
+
+    def test_a_script_logs_in_and_the_browser_shares_cookies_and_keeps_its_storage(self):
+        self.app()
+        self.page("fetch('/me').then(x => x.json()).then(x => document.body.append('Hi ' + x))", name="me.html")
+        form = "<form method=post action=/login><input type=hidden name=csrf value=1></form>"
+        reply = self.load("", form, script="localStorage.token = 't0ken'; document.forms[0].submit()")
+        self.assertOk(reply, "GET /: 200", "went on to /me.html", "Hi Zoe")
+        self.assertOk(self.request("/me"), "GET /me: 200")
+        self.request("/logout", repeat=False)
+        with_token = "fetch('/me', {headers: {Authorization: 'Bearer ' + localStorage.token}})"
+        self.assertOk(self.load(f"{with_token}.then(x => document.body.append(x.status))"), "GET /: 200", "| 200")
+        self.assertOk(self.request("/me.html", headers=["Authorization: Bearer t0ken"]), "GET /me.html: 200", "Hi Zoe")
+        self.assertEqual(len(self.call("logs", grep="POST /login").lines), 1)
+
+    def test_a_scripts_value_in_the_forms_that_models_write(self):
+        self.app()
+        self.page("")
+        for script in ("6 * 7", "return 42", "await Promise.resolve(42)", "(async () => 42)()", "async () => 42"):
+            self.assertOk(self.request("/", script=script), "GET /: 200", "returned:\n  | 42")
+        self.assertFails(self.request("/", script="cart.add()"), "GET /: 200", "threw:\n  | ReferenceError")
+        self.assertFails(self.request("/", script="setTimeout(() => null.a)"), "GET /: 200", "fails after the script")
+
+    def test_the_server_is_asked_once_and_headers_go_to_its_origin_alone(self):
+        self.app("other")
+        other = f"http://localhost:{self.port}/me"
+        self.app()
+        self.load(f"fetch('{other}', {{mode: 'no-cors'}})", headers=["Authorization: Bearer t0ken"], repeat=False)
+        self.assertRegex(self.call("logs", "other"), r'GET /me HTTP/1.1" 401')
+        self.assertRegex(self.call("logs", grep='"GET / '), r"^Daemon logs:\n[^\n]* 200 -\n\[")
+
+    def test_a_page_that_loops_for_ever_costs_nothing(self):
+        self.serve(seams="m.BROWSER_TIMEOUT = 4")
+        self.app()
+        self.assertOk(self.load(""), "GET /: 200\nThe page renders")
+        for script in ("while (true);", "while (true) console.error('again')"):
+            self.assertFails(self.load(script), "GET /: 200", "does not respond")
+        self.assertOk(self.load(""), "GET /: 200\nThe page renders")
+
+    @posix_only
+    def test_it_and_its_profile_go_with_the_last_daemon_or_a_server_that_is_killed_in_mid_load(self):
+        for ending in (lambda: self.call("stop"), lambda: send_signal(self.server.process.pid, signal.SIGKILL)):
+            self.serve()
+            self.app()
+            self.page("fetch('/echo'); while (true);")
+            self.server.send("request", url="/", timeout=600)
+            until(lambda: self.call("logs", grep="GET /echo").lines)
+            (profile,), processes = browser_remains(self.server)
+            self.assertEqual((os.stat(profile).st_mode & 0o777, len(processes) > 1), (0o700, True))
+            ending()
+            until(lambda profile=profile, pids=processes: not os.path.exists(profile) and not any(map(is_alive, pids)))
+        self.server.process.wait(PATIENCE)
 
 
 # ======================================================================================
@@ -3721,7 +4476,7 @@ class SharingTest(HolderTest):
         until(lambda: not is_alive(holder))
 
     def test_no_tree_survives_the_holder_and_the_next_call_starts_a_new_one(self):
-        client = self.client()
+        client = self.client("--stop-timeout", "0.2")
         for ending in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, "--all"):
             puppets, lifelines = [], self.new_lifelines()
             for (kind, (command, count)), pty in itertools.product(trees(lifelines).items(), (False, True)):
@@ -3996,13 +4751,13 @@ class ProtocolTest(ServerTest):
 
     def test_the_tool_list_is_small_and_plain(self):
         response = self.server.request("tools/list", _meta=STATELESS)
-        self.assertLessEqual(len(json.dumps(response)), 5000)
+        self.assertLessEqual(len(json.dumps(response)), 6000)
         tools = {tool["name"][len("daemonize_") :]: tool for tool in response["result"]["tools"]}
-        self.assertEqual(
-            {n for n, tool in tools.items() if tool["annotations"]["readOnlyHint"]}, {"list", "logs", "wait"}
-        )
+        self.assertEqual({n for n, tool in tools.items() if tool["annotations"]["readOnlyHint"]}, {"list", "logs"})
+        hints = ("readOnlyHint", "destructiveHint", "openWorldHint")
+        self.assertEqual(tools["wait"]["annotations"], dict.fromkeys(hints, False))
         loaded = {n for n, tool in tools.items() if tool.get("_meta") == {"anthropic/alwaysLoad": True}}
-        self.assertEqual(loaded, {"start", "wait"})
+        self.assertEqual(loaded, {"start", "wait", "request"})
         self.assertEqual(tools.pop("list")["inputSchema"], {"type": "object"})
         self.assertEqual(tools["logs"]["inputSchema"]["required"], ["name", "tail"])
         for tool in tools.values():
@@ -4298,8 +5053,11 @@ class SideBySide(unittest.TestSuite):
 def load_tests(loader, suites, pattern):
     tests = [test for suite in suites for test in suite]
     patient = [test for test in tests if isinstance(test, PatientTest)]
+    heavy = [test for test in tests if isinstance(test, BrowserTest)]
     others = [test for test in tests if test not in patient]
-    return unittest.TestSuite([SideBySide(others, 3), SideBySide(patient, 3 if WINDOWS or PORTABLE else 6)])
+    patient = [test for test in patient if test not in heavy]
+    width = 3 if WINDOWS or PORTABLE else 6
+    return unittest.TestSuite([SideBySide(others, 3), SideBySide(patient, width), SideBySide(heavy, 2)])
 
 
 if __name__ == "__main__":
