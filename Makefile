@@ -28,6 +28,7 @@ lint: ## ruff on all code, mypy on the module, actionlint on the workflow
 
 interop: ## official clients, the MCP schemas, real dev servers, recorded logs, installs
 	.ci/install interop
+	.ci/install browser
 	PYTHONPATH=. $(TOOLS)/interop/bin/python -m unittest discover -v -s .ci/interop
 
 bench: ## measure speed and memory against their targets

@@ -107,7 +107,7 @@ from enum import Enum, IntEnum
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, count, islice, product, takewhile
 from typing import IO, Any, Dict, Generator, NamedTuple, NoReturn, Pattern, Tuple, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, quote_plus, unquote, urlsplit
 from weakref import WeakKeyDictionary, WeakSet
 
 __version__ = "1.2.0"
@@ -168,6 +168,8 @@ MAX_BODY_BYTES = 2000  # as shown
 MAX_BLOCKS = 3  # of the end of one turn
 MAX_REASON_BYTES = 6000  # for one: Codex cuts it at 2,500 tokens
 MAX_HANGUPS = 3  # with no answer, before a server is taken not to speak HTTP
+MIN_SECRET_CHARS = 8  # to mask a shorter value would mangle logs
+MIN_FRAGMENT_CHARS = 12  # of a secret that was cut short
 ROWS = 40  # of a daemon's terminal
 COLUMNS = 120
 
@@ -3365,6 +3367,7 @@ class Project:
         self.offset = time.time() - time.monotonic()  # of the calendar from our clock, at that time
         self.versions: dict[str, tuple[int, bool]] = {}  # of changed files: a hash of the text, and if we caused it
         self.languages: dict[str, set[str]] = {}  # of the code in or below each folder
+        self.env_files: list[str] = []  # those below its workdirs too, which a runner's programs read
 
     def paths(self, deadline: float) -> Iterator[str]:
         """The project's files, those of its workdirs first in case there is no time for all. Some come twice."""
@@ -3421,6 +3424,7 @@ class Project:
                     changes[path] = max(at, self.looked_at)
         if old.keys() != self.stamps.keys():
             self.index_languages()
+            self.env_files = [x for x in self.stamps if ".env" in x and re.fullmatch(ENV_FILE, os.path.basename(x))]
         self.is_whole = is_whole
         self.looked_at = began
         self.offset = time.time() - time.monotonic()
@@ -3476,6 +3480,126 @@ class Project:
         if language := language_of(path):
             return {language}
         return next((self.languages[folder] for folder in folders_above(path) if folder in self.languages), set())
+
+
+# ======================================================================================
+# Secrets: the values that no reply may hold, and how they are masked
+# ======================================================================================
+
+SECRET_NAME = (  # in capitals, with its words joined by "_"
+    r"(?:^|_)(?:(?:API|SECRET|ACCESS|PRIVATE)?KEYS?|PASS|PWD|PASSPHRASE|CREDENTIALS?|SALT)(?:_|\d|$)"
+    r"|(?:SECRETS?|TOKEN|PASSWORD|PASSWD)(?:_|\d|$)"
+)
+PUBLIC_NAME = r"^(?:VITE|REACT_APP|GATSBY|VUE_APP)_|(?:^|_)(?:PUBLIC|PUBLISHABLE)_"
+NO_SECRET = (  # a plain word, a number, a whole URL, a path, a file's name, or a reference to another variable
+    r"[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[\d.,]+|[\w+.-]+://.*|(?:~|\.\.?|[A-Za-z]:)[/\\].*|/[a-z\d_./-]*"
+    r"|[\w/\\. -]+\.(?:pem|key|crt|p8|p12|pfx|json|ya?ml|txt)|\$\{\w+\}"
+)
+ENV_ENTRY = (
+    r"""(?m)^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*"""
+    r"""(?:"((?:[^"\\]|\\[\s\S])*)"|'([^']*)'|`([^`]*)`|(.*?)(?:[ \t]#.*)?$)"""
+)
+CUT_MARK = r"\ufffd*(?:(?: ?\[)?\.\.\. cut \.\.\.\] (?:\[?[\d;]*m)?|\.\.\.|…)\ufffd*"  # ours, or a program's own
+URL_PASSWORD = (
+    # Not a port, and not a placeholder in an excerpt of code. It may hold a slash or an @, as bad URLs do.
+    r"""://[^\s:/@\[\]'"]{0,200}:(?!\d+(?:[/?#]|\W*(?:\s|$))|\$?\{|\$[A-Z_]+\b|%s|<|\*+@)"""
+    r"""((?:(?!://)[^\s'"]){1,500}(?<!/)(?=@)"""
+    rf"""|[^\s'"/@]{{1,500}}?(?={CUT_MARK})|[^\s'"/@]{{{MIN_FRAGMENT_CHARS},500}}(?=\n|$))"""
+    rf"""|(?:{CUT_MARK})([^\s'"/@:]{{1,500}})(?=@[A-Za-z][\w.-]*[:/]|@127\.)"""
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a variable's or an option's name says that its value is secret."""
+    words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").upper()
+    return bool(re.search(SECRET_NAME, words)) and not re.search(PUBLIC_NAME, words)
+
+
+def read_env_file(path: str) -> Iterator[tuple[str, str]]:
+    """The names and values in a .env file."""
+    text = read_small_file(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    for name, in_double_quotes, *others in re.findall(ENV_ENTRY, text):
+        yield name, "".join(others) or re.sub(r"\\(.)", lambda x: x[1].replace("n", "\n"), in_double_quotes)
+
+
+def options_in(command: list[str]) -> Iterator[tuple[str, str]]:
+    """Each `--name value`, `--name=value` and `NAME=value` of a command, also inside a shell's script."""
+    yield from ((option, value) for option, value in zip(command, command[1:]) if re.fullmatch(r"-[\w-]+", option))
+    for word in command:
+        found = re.findall(r"""(?<![\w-])(?:([\w.-]+)=|(-[\w-]+) +)(?=(?:"([^"]*)"|'([^']*)'|([^\s;&|]+)))""", word)
+        yield from ((name or option, "".join(value)) for name, option, *value in found)
+
+
+class Secrets:
+    """The secret values that we have come across. None is forgotten, since a log outlasts a changed .env."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}  # by each form in which a value may be printed
+        self.pieces: dict[str, list[tuple[str, int]]] = {}  # by a few characters, each form and place that has them
+        self.stamps: dict[str, tuple[int, int]] = {}  # of the .env files, as they were last read
+
+    def learn(self, variables: Iterable[tuple[str, str]]) -> None:
+        """Remember the values among these that are secret, and the password of any URL."""
+        for name, value in variables:
+            passwords = [found[1] for found in re.finditer(URL_PASSWORD, value) if found[1]]
+            lines = value.splitlines() if is_secret_name(name) and not re.fullmatch(NO_SECRET, value.strip()) else []
+            for text in map(str.strip, [*lines, *passwords, *map(unquote, passwords)]):
+                is_path = text.startswith("/") and os.path.exists(text)
+                if len(text) >= MIN_SECRET_CHARS and not (re.fullmatch(NO_SECRET, text) or is_path):
+                    self.add(text, re.sub(r"[^\w.-]", "", name).lstrip("-")[:40])
+
+    def add(self, value: str, name: str) -> None:
+        """Remember a value as it is, escaped for JSON or Python, and encoded for a URL."""
+        escaped = json.dumps(value)[1:-1]
+        forms = [value, escaped, escaped.replace("/", "\\/"), json.dumps(value, ensure_ascii=False)[1:-1]]
+        forms += [repr(value)[1:-1], quote_plus(value, errors="replace")]
+        forms += [quote(value, safe, errors="replace") for safe in ("", "/", "!'()*")]
+        for form in forms:
+            if form not in self.names:
+                self.names[form] = name
+                for index in range(len(form) - MIN_SECRET_CHARS + 1):
+                    places = self.pieces.setdefault(form[index : index + MIN_SECRET_CHARS], [])
+                    if len(places) < FEW_LINES:
+                        places.append((form, index))
+
+    def read_files(self, paths: Iterable[str]) -> None:
+        """Learn from those .env files, if they have changed."""
+        for path in paths:
+            with suppress(OSError):
+                status = os.stat(path)
+                if self.stamps.get(path) != (status.st_ctime_ns, status.st_size):
+                    self.stamps[path] = (status.st_ctime_ns, status.st_size)
+                    self.learn(read_env_file(path))
+
+    def fragments(self, text: str) -> Iterator[tuple[int, int, str]]:
+        """Where a text has part of a secret beside a cut, or its start or end beside a line break; and its name."""
+        for edge in re.finditer(rf"({CUT_MARK})|[ │]*(?:\n(?: +\d+: | +\| )?[ │]*|$)", text) if self.names else ():
+            end, start = edge.span()
+            for form, index in self.pieces.get(text[max(end - MIN_SECRET_CHARS, 0) : end], ()):
+                head = form[: index + MIN_SECRET_CHARS]
+                length = len(os.path.commonprefix([head[::-1], text[:end][::-1]]))
+                if length >= MIN_FRAGMENT_CHARS and (edge[1] or length == len(head)):
+                    yield end - length, end, self.names[form]
+            for form, index in self.pieces.get(text[start : start + MIN_SECRET_CHARS], ()):
+                length = len(os.path.commonprefix([form[index:], text[start:]]))
+                # Any two of these tell it from chance.
+                if bool(edge[1]) + (length >= MIN_FRAGMENT_CHARS) + (index + length == len(form)) >= 2:
+                    yield start, start + length, self.names[form]
+
+    def mask(self, text: str) -> str:
+        """The text, with `[secret:NAME]` in place of each secret."""
+        spans = list(self.fragments(text))
+        for form, name in self.names.items():
+            if form in text:
+                spans += [(*found.span(), name) for found in re.finditer(re.escape(form), text)]
+        spans += [(*found.span(found.lastindex or 0), "password") for found in re.finditer(URL_PASSWORD, text)]
+        parts = []
+        done = 0
+        for start, end, name in sorted(spans, key=lambda span: span[0]):
+            if start >= done:
+                parts.append(f"{text[done:start]}[secret:{name}]")
+            done = max(done, end)
+        return "".join([*parts, text[done:]])
 
 
 # ======================================================================================
@@ -4415,6 +4539,10 @@ class Scope:
             if re.fullmatch(rf"(?i)(?:{runtime})(?:\.exe|\.cmd)?", os.path.basename(name)):
                 self.runtimes.add(runtime)
 
+    def env_files(self) -> list[str]:
+        """The .env files that it may read: those where dotenv libraries look, and any that its command names."""
+        return [*env_files(self.folder, self.root), *(x for x in self.named if re.search(r"\.env\b[^/\\]*$", x))]
+
     def below(self, path: str) -> str:
         """That file's path from the workdir, with a leading slash; nothing if it is elsewhere."""
         inside = os.path.join(self.folder, "")
@@ -4745,6 +4873,7 @@ class Registry:
         self.surveying: Task | None = None  # the last in line of the surveys that take a thread
         self.wanted: list[Look] = []  # of that one, until it begins
         self.edits = Edits(loop, self.daemons)
+        self.secrets = Secrets()  # of all clients, since each can read every daemon
         self.shared_cursors: WeakKeyDictionary[Output, Any] = WeakKeyDictionary()  # where a new client takes over
 
     def take_turn(self, name: str, steps: Steps[Any]) -> Task:
@@ -7537,6 +7666,7 @@ class Tools:
         self.policy = Policy(*(options.get(name, []) for name in ("allow", "allow_env", "root")))
         self.env = env  # which its daemons inherit
         self.is_agent = is_agent  # or it is a person's command
+        self.shows_secrets = "show_secrets" in options
         self.has_left = False
         self.reader = Reader(registry, is_agent)
         self.cookies = Cookies()
@@ -7579,6 +7709,21 @@ class Tools:
         """A reply about those daemons, with room set aside for news of the others."""
         has_news = set(untold_endings(self.registry, self.reader)) - set(about)
         return Reply(limit=MAX_REPLY_BYTES - (MAX_NOTICE_BYTES if has_news else ONE_NOTICE_BYTES))
+
+    def masked(self, text: str) -> str:
+        """Text as it may leave the server: with no secret. Every reply, hook answer and progress line passes here."""
+        if self.shows_secrets:
+            return text
+        secrets = self.registry.secrets
+        for scope in {daemon.scope.folder: daemon.scope for daemon in self.registry.daemons.values()}.values():
+            secrets.read_files(scope.env_files())
+        secrets.read_files(path for project in self.edits.projects.values() for path in project.env_files)
+        masked = secrets.mask(text)
+        width = MAX_LINE_BYTES
+        while len(masked.encode()) > max(MAX_REPLY_BYTES, len(text.encode())) and width > 2 * len(CUT):
+            masked = "\n".join(shorten(line, width) for line in masked.split("\n"))  # a mask can outgrow its value
+            width = width * 4 // 5
+        return masked
 
     def latest_line(self, given: Json) -> str:
         """The line for a progress report. People see those and models do not, so it does not count as shown."""
@@ -7646,6 +7791,7 @@ class Tools:
 
         spec = Spec(command, workdir, asked.pop("env", {}), asked.pop("pty", False), self.env)
         spec = spec._replace(restart_on_edit=asked.pop("restart_on_edit", False), by_agent=self.is_agent)
+        self.registry.secrets.learn([*self.env.items(), *spec.env.items(), *options_in(command)])
         if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path(self.env)]):
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
         daemon, is_new = yield from self.registry.in_turn(name, steps())
@@ -7689,6 +7835,7 @@ class Tools:
         try:
             check()
             daemon = Daemon(name, spec, asked, output, self.registry)
+            self.registry.secrets.read_files(daemon.scope.env_files())  # as it will find them, though they may change
             return (yield from self.registry.launch(daemon, check, self.reader.token))
         except (Failure, *REFUSALS) as error:
             failure = f"failed to start daemon {name}: "
@@ -8296,7 +8443,7 @@ class Session:
             return error.response(request_id if is_id(request_id) else None)
         except Exception as error:
             sys.__excepthook__(type(error), error, error.__traceback__)
-            return RpcError(INTERNAL_ERROR, f"Internal error: {one_line(repr(error))}").response(request_id)
+            return RpcError(INTERNAL_ERROR, f"Internal error: {type(error).__name__}").response(request_id)
 
     def answer(self, method: str, params: Json) -> Steps[Json]:
         """The result of one request."""
@@ -8336,15 +8483,16 @@ class Session:
             while not call.advance():
                 while is_id(token) and self.loop.reached(reported + 1):
                     reported = time.monotonic()
-                    line = self.tools.latest_line(arguments)
+                    line = self.tools.masked(self.tools.latest_line(arguments))
                     seconds = round(reported - began, 1)
                     progress = {"progressToken": token, "progress": seconds, "message": line}
                     self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
                 yield
         reply: Reply = call.outcome()
+        text = self.tools.masked(str(reply))
         if name == TURN_END:
-            return tool_result(hook_answer(str(reply), reply.is_error), False)
-        return {**tool_result(str(reply), reply.is_error), **({} if self.tools.is_agent else {"_meta": reply.data})}
+            return tool_result(hook_answer(text, reply.is_error), False)
+        return {**tool_result(text, reply.is_error), **({} if self.tools.is_agent else {"_meta": reply.data})}
 
 
 # ======================================================================================
@@ -8799,7 +8947,7 @@ def as_flags(options: Json) -> list[str]:
     flags = []
     for name, value in options.items():
         for item in value if isinstance(value, list) else [value]:
-            flags += [as_flag(name)] if item is None else [as_flag(name), str(item)]
+            flags += [as_flag(name)] if item is None or item is True else [as_flag(name), str(item)]
     return flags
 
 
@@ -9329,6 +9477,7 @@ def parse_command_line(words: list[str]) -> Json:
         help="an outside host that it may reach",
     )
     add("--log-dir", type=path, metavar="DIR", help="also write each daemon's output to a file there")
+    add("--show-secrets", action="store_true", help="mask no secret in replies")
     add("--max-lines", type=int, metavar="N", help=f"lines held per daemon (default {MAX_LINES})")
     add("--stop-timeout", type=seconds, metavar="S", help=f"seconds from SIGINT to SIGTERM (default {STOP_TIMEOUT})")
     add("--share", type=path, nargs="?", const=None, metavar="DIR", help="use the daemons shared under DIR, or here")

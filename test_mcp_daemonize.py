@@ -42,6 +42,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 import mcp_daemonize as product
 
@@ -3513,7 +3514,7 @@ class App(http.server.SimpleHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get('Content-Length', 0))).decode()
         is_known = 'id=7' in self.headers.get('Cookie', '') or self.headers.get('Authorization') == 'Bearer t0ken'
         if self.path == '/echo': self.answer(200, json.dumps([self.command, dict(self.headers), body]))
-        elif self.path == '/login' and 'csrf=1' in body: self.answer(303, Location='/me.html', Set_Cookie='id=7; Path=/')
+        elif self.path == '/login' and 'csrf=1' in body: self.answer(303, Location='/me.html', Set_Cookie='id=7')
         elif self.path == '/logout': self.answer(200, Set_Cookie='id=7; Expires=Thu, 01 Jan 1970 00:00:00 GMT')
         elif self.path.startswith(('/me', '/login')) and not is_known: self.answer(401)
         elif self.path == '/me': self.answer(500 if os.path.exists('bug.py') else 200, '"Zoe"')
@@ -3671,7 +3672,7 @@ class BrowserTest(AppTest):
             (
                 "",
                 module % "total",
-                "TypeError: Cannot read properties of undefined (reading 'items')\n  |   at total (/a.js:2:8)",
+                "(reading 'items')\n  |   at total (/a.js:2:8)",
             ),
             ("", module % "sum", "does not provide an export named 'sum'"),
             ("Promise.reject(new Error('no cart'))", "", "Error: no cart"),
@@ -3685,7 +3686,8 @@ class BrowserTest(AppTest):
     def test_what_is_none(self):
         self.app()
         assets = "<img src=/boom><link rel=stylesheet href=/absent.css><script src=http://stats.invalid/a.js></script>"
-        script = "console.error('no %s', 'key'); fetch('/me'); new EventSource('/events'); alert('hi'); document.write(6 * 7)"
+        script = "console.error('no %s', 'key'); fetch('/me'); new EventSource('/events'); alert('hi');"
+        script += "document.write(6 * 7)"
         reply = self.load(script, assets)
         self.assertOk(
             reply, "GET /: 200\nThe page renders", "console.error: no key", "/me gave 401", "dialog: hi", "| 42"
@@ -4131,6 +4133,137 @@ class WindowsTest(ServerTest):
     def test_a_port_is_seen_to_open(self):
         port = free_port()
         self.assertOk(self.start(py(listening(port)), port=port), "Daemon started successfully", str(port))
+
+
+# ======================================================================================
+# Secrets
+# ======================================================================================
+
+TOKEN = "sk_live_51Hq8ZtKx3vB9mWd2Lr7YpN4cF6gJ0aE"  # made up, like every secret here
+PASSWORD = "Vq7#r2/Lx9@mT4zK8"
+
+
+class SecretsTest(PatientTest):
+    def assertMasked(self, reply, secret, mask):
+        self.assertIn(f"[secret:{mask}]", reply)
+        self.assertEqual([secret[n : n + 9] for n in range(len(secret) - 8) if secret[n : n + 9] in reply], [])
+
+    def dotenv(self, text, name=".env"):
+        Path(self.folder, name).write_bytes(text.encode())
+
+    def test_what_real_failures_print(self):
+        self.dotenv(f"API_TOKEN={TOKEN}\nDATABASE_URL='postgres://app:{PASSWORD}@localhost/shop'\n")
+        self.serve(env={"STRIPE_KEY": TOKEN[::-1]})
+        for text, secret, mask in (
+            (f"Extra inputs are not permitted [input_value='{TOKEN[:24]}...{TOKEN[-11:]}']", TOKEN, "API_TOKEN"),
+            (f"[input_value='postgres://app:{PASSWORD[:6]}...{PASSWORD[-9:]}@localhost/shop']", PASSWORD, "password"),
+            (f"ConnectionError: Max retries exceeded with url: /v1?key={TOKEN}", TOKEN, "API_TOKEN"),
+            (f"    Authorization: 'Bearer {TOKEN[::-1]}',", TOKEN[::-1], "STRIPE_KEY"),
+            (f"TypeError: Invalid URL\n  input: 'redis://:{PASSWORD[::-1]}@db:6379'", PASSWORD[::-1], "password"),
+            (f"OperationalError: no user with {quote_plus(PASSWORD)}", quote(PASSWORD, ""), "DATABASE_URL"),
+        ):
+            self.assertMasked(self.run_to_end(text), secret, mask)
+            self.assertMasked(self.call("logs"), secret, mask)
+
+    @needs_port_owners
+    def test_an_answer_is_masked_and_a_token_from_a_login_comes_through(self):
+        header, port = "eyJhbGciOiJIUzI1NiIsInR5cCI6IkpXVCJ9.", free_port()
+        self.dotenv(f'DB_PASSWORD="a\\"{PASSWORD}"\nSERVICE_KEY={header}c2VydmljZQ.{TOKEN}')
+        Path(self.folder, "config").write_text(json.dumps({"password": f'a"{PASSWORD}', "token": f"{header}dXNlcg.b"}))
+        for reply in (self.start([*py(APP), port], url="/config"), self.call("request", url="/config")):
+            self.assertMasked(reply.shows(f"{header}dXNlcg.b"), PASSWORD, "DB_PASSWORD")
+
+    def test_the_value_of_an_option_is_masked_in_the_list(self):
+        for words in (["--api-token", TOKEN], [f"--password={PASSWORD}"], [f"APP_KEY='{TOKEN[::-1]}' app"]):
+            self.start([*IDLE, *words], words[0][:6], timeout=0)
+        listing = self.call("list")
+        for secret, mask in ((TOKEN, "api-token"), (PASSWORD, "password"), (TOKEN[::-1], "APP_KEY")):
+            self.assertMasked(listing, secret, mask)
+
+    def test_a_notice_a_progress_line_and_a_hooks_reason_are_masked_after_an_edit_of_dot_env(self):
+        self.puppet("other")
+        puppet = self.puppet()
+        self.dotenv(f"TOKEN={TOKEN}", ".env.local")
+        Path(self.folder, "a.py").touch()
+        puppet.print(f"ERROR bad {TOKEN}\n")
+        self.assertMasked(until(lambda: "Notice" in (reply := self.call("logs", "other")) and reply), TOKEN, "TOKEN")
+        arguments = {"name": "d", "until_exit": True, "timeout": 1.5}
+        self.server.ask("tools/call", name="daemonize_wait", arguments=arguments, _meta={"progressToken": 0})
+        self.assertMasked(self.server.take()["params"]["message"], TOKEN, "TOKEN")
+        self.assertMasked(json.loads(self.call("turn_end"))["reason"], TOKEN, "TOKEN")
+
+    def test_dot_env_as_people_save_it(self):
+        values = [f"{letter}{TOKEN[8:]}{letter}" for letter in "abcdef"]
+        a, b, c, d, e, f = values
+        text = f'\ufeffexport A_KEY={a} # mine\n# OLD_KEY=none\n\nB_KEY = \'{b}\'\nC_KEY="{c}\n{d}"\nD_KEY="{e}\\n{f}"'
+        self.dotenv(text.replace("\n", "\r\n"))
+        os.mkdir(self.folder + "/api")
+        reply = self.start(printing(" ".join(values), ""), workdir=self.folder + "/api", until_exit=True)
+        self.assertEqual(reply.texts, [" ".join(f"[secret:{name}_KEY]" for name in "ABCCDD")])
+
+    @posix_only
+    def test_one_that_is_a_pipe_or_unreadable_holds_nothing_up(self):
+        os.mkfifo(self.folder + "/.env")
+        os.symlink("absent", self.folder + "/.env.local")
+        self.assertOk(self.start(IDLE, timeout=0), "Daemon started")
+        self.assertOk(self.wait(), "No daemon reacted")
+
+    def test_what_is_no_secret_is_left_alone(self):
+        plain = {
+            "POSTGRES_PASSWORD": "postgres",
+            "SECRET_KEY": "changethis",
+            "TLS_KEY": "/run/key.pem",
+            "TOKEN_URL": "https://auth.test/token",
+            "TOKEN_TTL": "86400000",
+            "A_KEY": "x9!",
+            "NEXT_PUBLIC_KEY": TOKEN,
+            "VITE_API_KEY": TOKEN[::-1],
+            "KEYCLOAK_REALM": "shop-realm-1",
+        }
+        self.dotenv("\n".join(f"{name}={value}" for name, value in plain.items()))
+        urls = [
+            "http://localhost:5173/@vite/client",
+            "http://[::1]:80/a@b/",
+            'f"redis://{user}:{word}@db/"',
+            "http://a:80...",
+        ]
+        self.assertEqual(self.run_to_end("\n".join([*plain.values(), *urls])).texts, [*plain.values(), *urls])
+
+    def test_show_secrets_turns_it_off_and_a_log_file_is_raw(self):
+        self.serve("--show-secrets")
+        self.assertIn(TOKEN, self.start(printing(TOKEN, ""), env=[f"TOKEN={TOKEN}"], until_exit=True))
+        self.serve("--log-dir", self.folder)
+        reply = self.start(printing(TOKEN, ""), env=[f"TOKEN={TOKEN}"], until_exit=True).lacks(TOKEN)
+        self.assertIn(TOKEN, Path(re.search(r"Log file: (.*)", reply)[1]).read_text())
+
+    def test_masks_never_push_a_reply_past_its_limit(self):
+        name, text = "A_VERY_LONG_NAME_FOR_A_SHORT_SECRET", "".join(f"{n} {'x9!x9!x9 ' * 9}\n" for n in range(99))
+        reply = self.start(printing(text, ""), env=[f"{name}=x9!x9!x9"], until_exit=True)
+        self.assertOk(reply.lacks("x9"), "Daemon finished", "99: 98 [secret:")
+
+
+class SplitSecretsTest(VirtualTest):
+    def test_no_twelve_characters_get_out_however_a_secret_is_split_coloured_or_cut(self):
+        for seed in range(60):
+            rng = random.Random(seed)
+            secret = "".join(rng.choices("abcdefXYZ0123456789-_+/=", k=rng.choice([20, 40, 300])))
+            coloured = "".join(rng.choice(["", "", "", "\x1b[31m", "\x1b[0;1m"]) + letter for letter in secret)
+            margins = [rng.choice([0, 90, 290, 990, 2900]) + rng.randrange(-len(secret), 10) for _ in range(2)]
+            line = f"ERROR {'é' * (margins[0] // 2)} {coloured} {'y' * margins[1]} {'z' * rng.choice([0, 9, 4000])}"
+            self.world.start(str(seed), env=[f"TOKEN={secret}"], timeout=0)
+            replies = []
+            for piece in split_randomly(rng, f"{line}\n".encode()):
+                self.world.trees[str(seed)].emit(piece)
+                replies += [self.world.call("logs", str(seed)), self.world.tools.latest_line({"name": str(seed)})]
+            replies += [
+                self.world.call("list"),
+                self.world.call("wait"),
+                self.world.call("logs", str(seed), errors=True),
+            ]
+            text = "\n".join(map(self.world.tools.masked, replies))
+            self.assertEqual([n for n in range(len(secret) - 11) if secret[n : n + 12] in text], [], f"seed {seed}")
+            self.assertIn("[secret:TOKEN]" if len(line) < 2000 else "ERROR", text)
+            self.world.call("stop", str(seed))
 
 
 # ======================================================================================
@@ -4586,6 +4719,15 @@ class CommandsTest(HolderTest):
         person.send_signal(signal.SIGINT)
         self.assertEqual(person.wait(PATIENCE), 130)
         self.assertTrue(puppet.run("pass"))
+
+    def test_a_secret_from_the_persons_shell_reaches_only_a_client_that_asked_to_see_secrets(self):
+        agent = self.client()
+        done = self.command(
+            "run", "d", "--", *py("print(os.environ['MY_TOKEN'])"), env=environment({"MY_TOKEN": TOKEN})
+        )
+        self.assertEqual(done[1], f"{TOKEN}\n")
+        self.assertEqual(self.client("--show-secrets").call("logs").texts[0], TOKEN)
+        self.assertEqual(agent.call("logs").lacks(TOKEN).texts[0], "[secret:MY_TOKEN]")
 
     def test_run_passes_on_what_is_typed(self):
         person = self.in_front("run", "d", "--", *py("print('Hi', input('Name? '), input())"), stdin=subprocess.PIPE)

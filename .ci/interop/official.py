@@ -29,8 +29,8 @@ class OfficialClientTest(unittest.TestCase):
         self.portal = self.enterContext(start_blocking_portal())
         self.client = self.connect()
 
-    def connect(self):
-        env = {"PATH": os.environ["PATH"] + ":/usr/sbin", "CLAUDECODE": "1"}
+    def connect(self, **variables):
+        env = {"PATH": os.environ["PATH"] + ":/usr/sbin", "CLAUDECODE": "1", **variables}
         flags = ["--share", str(self.folder), "--linger", "0"]
         server = StdioServerParameters(
             command=sys.executable, args=[MODULE, *(flags if self.is_shared else [])], env=env

@@ -20,7 +20,7 @@ class StatelessPythonClientTest(OfficialClientTest):
 
         messages = []
         self.assertEqual(self.client.protocol_version, self.version)
-        self.assertEqual(len(self.portal.call(self.client.list_tools).tools), 7)
+        self.assertEqual(len(self.portal.call(self.client.list_tools).tools), 8)
         self.start(*py("while True: print('got', input('> '))"), wait_for=">")
         self.assertEqual(self.call("input", text="a").texts, ["> got a", ">"])
         self.assertTrue(self.call("wait", wait_for="never", timeout=1.5, on_progress=on_progress).is_error)
