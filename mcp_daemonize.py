@@ -110,7 +110,7 @@ from typing import IO, Any, Dict, Generator, NamedTuple, NoReturn, Pattern, Tupl
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 from weakref import WeakKeyDictionary, WeakSet
 
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 __all__ = ["__version__", "main"]
 
 MIB = 1024 * 1024
@@ -2225,6 +2225,22 @@ def runs_under_uvx() -> bool:
     return "UV" in os.environ and sys.prefix not in (sys.base_prefix, os.environ.get("VIRTUAL_ENV"))
 
 
+def without_apple_shim(env: dict[str, str]) -> dict[str, str]:
+    """An environment less what Apple's /usr/bin/python3 has added to it, which can break a daemon's native builds."""
+    tools = re.match(r"/Library/Developer/CommandLineTools|/Applications/Xcode[^/]*/Contents/Developer", PYTHON)
+    if not tools:
+        return env
+    added = {
+        "SDKROOT": rf"{re.escape(tools[0])}/.*/MacOSX\.sdk",
+        "CPATH": "/usr/local/include",
+        "LIBRARY_PATH": "/usr/local/lib",
+        "MANPATH": rf"{re.escape(tools[0])}/.*",
+    }
+    kept = {name: [x for x in env.get(name, "").split(":") if not re.fullmatch(added[name], x)] for name in added}
+    others = {name: value for name, value in env.items() if name not in added}
+    return {**others, **{name: ":".join(parts) for name, parts in kept.items() if any(parts)}}
+
+
 def user_environment() -> dict[str, str]:
     """The environment of the user's shell: ours, less what starting Python has added to it."""
     env = dict(os.environ)
@@ -2239,7 +2255,7 @@ def user_environment() -> dict[str, str]:
     first, _, rest = env.get("PATH", "").partition(os.pathsep)
     if runs_under_uvx() and first == os.path.dirname(sys.executable):
         env["PATH"] = rest
-    return env
+    return without_apple_shim(env)
 
 
 class Spec(NamedTuple):
@@ -6595,6 +6611,8 @@ def as_body(value: object) -> str:
 
 # ---- What the user allows
 
+GUARDS = ("allow", "allow_env", "root")  # the options that make a `Policy`
+
 
 class Policy(NamedTuple):
     """What --allow, --allow-env and --root permit one client. As a string, that in words."""
@@ -6762,7 +6780,8 @@ def list_entry(review: Review, survey: Survey, reader: Reader) -> str:
         details += [word for word, holds in (("being stopped", daemon.stop_asked), ("flooding", floods)) if holds]
     lines = output.log.total - reader.cursor_of(daemon).after
     errors = len(review.faults.unshown)
-    details += [plural(count, f"unshown {noun}") for count, noun in ((lines, "line"), (errors, "error")) if count]
+    counts = ((lines, "line"), (errors, "error")) if reader.is_agent else ()  # a person's command has seen none
+    details += [plural(count, f"unshown {noun}") for count, noun in counts if count]
     details.append(known_state(review) if daemon.running else "")
     command = one_line(" ".join(daemon.spec.command))
     workdir = one_line(daemon.spec.workdir, 300)
@@ -7651,6 +7670,27 @@ def request_report(reply: Reply, wait: Wait, exchange: Exchange, totals: dict[Da
     return reply
 
 
+# ---- The same replies, for a person
+
+PERSONS_WORDS = {  # in place of our advice to a model
+    r"Call daemonize_stop first": "Stop it first",
+    r"call daemonize_restart": "restart it",
+    r"call daemonize_request": "request it, as with: wait NAME --url PATH",
+    r", or start it again with restart_on_edit|, or with repeat: false to drop it": "",
+    r" It may wait for daemonize_input.*|: answer with daemonize_input": "",
+    r"; since=\d+\]$": "]",
+    r"wait_for": "--for",
+}
+
+
+def for_a_person(reply: Reply) -> str:
+    """A reply's text with no word of tools. What a daemon printed stays as it is."""
+    lines = str(reply).split("\n")
+    for advice, words in PERSONS_WORDS.items():
+        lines = [line if line.startswith("  ") else re.sub(advice, words, line) for line in lines]
+    return "\n".join(lines)
+
+
 # ======================================================================================
 # Tools: a handler for each, and the table of their parameters and descriptions
 # ======================================================================================
@@ -7663,7 +7703,7 @@ class Tools:
         self.registry = registry
         self.loop = registry.loop
         self.edits = registry.edits
-        self.policy = Policy(*(options.get(name, []) for name in ("allow", "allow_env", "root")))
+        self.policy = Policy(*(options.get(name, []) for name in GUARDS))
         self.env = env  # which its daemons inherit
         self.is_agent = is_agent  # or it is a person's command
         self.shows_secrets = "show_secrets" in options
@@ -8302,6 +8342,7 @@ UNKNOWN_METHOD = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 UNSUPPORTED_VERSION = -32022
+CLAUDE_CODE_VERSION = [2, 1, 358]  # the oldest with which we have seen the hooks work
 
 
 class RpcError(Exception):
@@ -8332,11 +8373,16 @@ def tool_result(text: str, is_error: bool) -> Json:
     return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
 
-def hook_answer(text: str, blocks: bool) -> str:
+def hook_answer(text: str, blocks: bool, client: Json) -> str:
     """What a hook's tool answers: the reason for which the model is to go on, a line for the person, or nothing."""
-    if blocks:
-        return json.dumps({"decision": "block", "reason": text}, ensure_ascii=False)
-    return json.dumps({"systemMessage": text} if text else {}, ensure_ascii=False)
+    answer: Json = {"systemMessage": text} if text else {}
+    version = [int(number) for number in re.findall(r"\d{1,9}", str(client.get("version")))]
+    if blocks and client.get("name") == "claude-code" and version >= CLAUDE_CODE_VERSION:
+        # It would label a block as a problem with the hook.
+        answer = {"hookSpecificOutput": {"hookEventName": "Stop", "additionalContext": text}}
+    elif blocks:
+        answer = {"decision": "block", "reason": text}
+    return json.dumps(answer, ensure_ascii=False)
 
 
 def is_for_the_model(request: Json) -> bool:
@@ -8377,6 +8423,7 @@ class Session:
         self.loop = tools.loop
         self.send = send
         self.pending: dict[Task, object] = {}  # the requests not yet answered, with their ids
+        self.client: Json = {}  # its name and version, as it gives them
         self.closing_at = NEVER
 
     @property
@@ -8448,6 +8495,9 @@ class Session:
     def answer(self, method: str, params: Json) -> Steps[Json]:
         """The result of one request."""
         meta = meta_of(params)
+        about_client = params.get("clientInfo") if method == "initialize" else meta.get(META + "clientInfo")
+        if isinstance(about_client, dict):
+            self.client = about_client
         stateless = is_stateless(method, meta)
         life = SHARED_LIFE if self.tools.registry.is_shared else OWN_LIFE
         about = {"capabilities": {"tools": {}}, "instructions": f"{INSTRUCTIONS} {life}"}
@@ -8489,9 +8539,9 @@ class Session:
                     self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
                 yield
         reply: Reply = call.outcome()
-        text = self.tools.masked(str(reply))
+        text = self.tools.masked(str(reply) if self.tools.is_agent else for_a_person(reply))
         if name == TURN_END:
-            return tool_result(hook_answer(text, reply.is_error), False)
+            return tool_result(hook_answer(text, reply.is_error, self.client), False)
         return {**tool_result(text, reply.is_error), **({} if self.tools.is_agent else {"_meta": reply.data})}
 
 
@@ -8837,6 +8887,7 @@ class Relay:
         self.pending: dict[object, Json] = {}  # the requests not yet answered, by id
         self.closed_at = NEVER  # when the host left
         self.notice = ""  # for the next reply of a tool
+        self.objection = ""  # to using this holder's tools: an older one would not mask secrets
         self.link: socket.socket | None = None
         self.connect()
 
@@ -8852,8 +8903,7 @@ class Relay:
         for name in HOLDER_OPTIONS:
             if name in self.options and self.options[name] != greeting["options"].get(name):
                 warn(f"{as_flag(name)} is ignored: the holder keeps its first client's")
-        if greeting.get("version") != __version__:
-            self.notice = f"Notice: {one_line(other_release(self.folder, greeting), 600)}"
+        self.objection = other_release(self.folder, greeting) if greeting.get("version") != __version__ else ""
         self.loop.relay(read_lines(self.link.makefile("rb"), MAX_UNSENT_BYTES), self.pass_back)
 
     @staticmethod
@@ -8876,6 +8926,8 @@ class Relay:
                 self.connect()
         except (Failure, OSError) as error:
             self.fail_pending(f"cannot start a holder for the shared daemons: {one_line(error, 600)}")
+        if self.objection and any(request["method"] == "tools/call" for request in self.pending.values()):
+            return self.fail_pending(one_line(self.objection, 600))
         with suppress(OSError):  # the holder has just gone, which `pass_back` will find
             if self.link:
                 self.link.sendall(line if line.endswith(b"\n") else line + b"\n")
@@ -8917,7 +8969,7 @@ HOSTS = {  # where each keeps its configuration, and whether it is a desktop app
     "claude-code": (".mcp.json", False),
     "claude-desktop": ("claude_desktop_config.json", True),
     "cline": ("cline_mcp_settings.json", True),
-    "codex": ("~/.codex/config.toml", False),
+    "codex": ("~/.codex/config.toml", False),  # --setup writes the project's own
     "cursor": (".cursor/mcp.json", True),
     "gemini": (".gemini/settings.json", False),
     "opencode": ("opencode.json", False),
@@ -8932,12 +8984,20 @@ FORWARDING = {
     "codex": 'Codex passes on few variables. Add those that your project needs to env_vars, such as "DATABASE_URL".',
     "gemini": 'Gemini CLI strips what may be secret. Add what you need to env: "DATABASE_URL": "$DATABASE_URL".',
 }
-DIALOGS = {
-    "claude-code": "Claude Code will ask you to trust this folder and the server daemonize. It will go on asking"
-    " before it starts, stops or types.",
-    "codex": "Codex will ask you to trust this folder and to review its hooks. Until then, codex exec skips the hook.",
+DIALOGS = {  # the hosts that --setup serves, and what each will ask
+    "claude-code": "Claude Code will ask you to trust this folder and the server daemonize, and will go on asking"
+    " before it starts, stops, sends or types.\nKeep .claude/settings.local.json out of git: a host that does not know"
+    f" its hooks drops the whole file. They work in Claude Code {'.'.join(map(str, CLAUDE_CODE_VERSION))}.",
+    "codex": "Codex will ask you to trust this folder and to review its hooks. Until then, codex exec skips them."
+    " They work in Codex 0.177.3; 0.146.0 drops all of .codex/hooks.json over them.",
+    "cursor": "Cursor will ask you to enable the server daemonize.",
+    "gemini": "Gemini CLI will ask you to trust this folder.",
+    "opencode": "opencode starts the server without asking.",
+    "vscode": "VS Code will ask you to trust the server daemonize.",
 }
-HOOK = {"type": "mcp_tool", "server": "daemonize", "tool": TURN_END, "input": {"again": "${stop_hook_active}"}}
+HOOK_INPUTS = {"UserPromptSubmit": {"begin": True}, "Stop": {"again": "${stop_hook_active}"}}
+PATH_OPTIONS = ("root", "log_dir", "share", "browser")
+WORKSPACE = "${workspaceFolder}"  # the project, to Cursor and VS Code
 TOML_MARK = "[mcp_servers.daemonize]  # mcp-daemonize --setup writes the next two lines"
 TOML_RIVAL = r"""(?m)^\s*(?:(?:\[.*\.\s*|mcp_servers\.)?["']?daemonize["']?\s*[].=]|mcp_servers\s*=)"""
 
@@ -8957,6 +9017,15 @@ def as_toml(entry: Json) -> str:
     return re.sub(r"[^\0-~]", lambda found: f"\\U{ord(found[0]):08x}", text)
 
 
+def in_hosts_form(host: str, entry: Json) -> Json:
+    """A JSON configuration that holds our entry, given its `command` and `args`."""
+    if host == "opencode":
+        return {"mcp": {"daemonize": {"type": "local", "command": [entry["command"], *entry["args"]]}}}
+    if host == "vscode":
+        return {"servers": {"daemonize": {"type": "stdio", **entry}}}
+    return {"mcpServers": {"daemonize": entry}}
+
+
 def host_config(host: str, arguments: list[str]) -> str:
     """Our entry for a host's configuration, in ASCII, which means the same under any code page."""
     entry: Json = {"command": sys.executable, "args": arguments}
@@ -8967,15 +9036,11 @@ def host_config(host: str, arguments: list[str]) -> str:
         entry["env"] = {name: f"${name}" for name in stripped}
     if host == "codex":
         return "[mcp_servers.daemonize]\n" + as_toml({**entry, "env_vars": TOOLCHAIN.split()}).rstrip()
-    forms = {
-        "opencode": ("mcp", {"type": "local", "command": [sys.executable, *arguments]}),
-        "vscode": ("servers", {"type": "stdio", **entry}),
-    }
-    key, entry = forms.get(host, ("mcpServers", entry))
-    return json.dumps({key: {"daemonize": entry}}, indent=2)
+    return json.dumps(in_hosts_form(host, entry), indent=2)
 
 
 def print_config(host: str, options: Json) -> int:
+    """The flag --config: print our entry for this machine alone, with absolute paths."""
     file, is_desktop = HOSTS[host]
     if is_desktop and "share" in options:  # it would start us in /
         options["share"] = shared_folder(options)
@@ -8984,22 +9049,58 @@ def print_config(host: str, options: Json) -> int:
     return 0
 
 
-def launcher() -> tuple[list[str], str]:
-    """How a file that a team commits should name us, and what to know about that."""
-    from shutil import which
+def portable_path(path: str, host: str) -> str:
+    """A path as a file that a team commits should give it: from the project, or else from the home folder."""
+    if not os.path.isabs(path):
+        return path
+    here = current_folder()
+    home = os.path.realpath(os.path.expanduser("~"))
+    is_near = path == os.path.dirname(here) or os.path.dirname(path) == os.path.dirname(here)
+    if os.path.join(path, "").startswith(os.path.join(here, "")) or is_near:
+        relative = os.path.relpath(path, here).replace(os.sep, "/")
+        return re.sub(r"/\.$", "", f"{WORKSPACE}/{relative}") if HOSTS[host][1] else relative
+    return "~" + path[len(home) :] if path.startswith(os.path.join(home, "")) else path
 
+
+def launcher(host: str) -> list[str]:
+    """The command by which a file that a team commits should run us."""
     script = os.path.abspath(sys.argv[0])
-    here = os.path.join(current_folder(), "")
-    if runs_under_uvx():
-        return [script], "This copy is in uv's cache, which may be pruned: copy the file, or use uv tool install."
     if os.path.basename(script).startswith("mcp-daemonize"):
-        is_on_path = os.path.realpath(which("mcp-daemonize") or "").startswith(os.path.realpath(script))
-        return ["mcp-daemonize" if is_on_path else script], ""
-    if os.path.realpath(THIS_FILE).startswith(here):
-        inside = os.path.realpath(THIS_FILE)[len(here) :].replace(os.sep, "/")
-        advice = f"{inside} is a relative path: start the host in this folder."
-        return ["python" if WINDOWS else "python3", inside], advice
-    return [sys.executable, THIS_FILE], ""
+        on_path = os.path.realpath(find_program(["mcp-daemonize"], user_environment()))
+        return ["mcp-daemonize" if on_path.startswith(os.path.realpath(script)) else script]
+    file = portable_path(os.path.realpath(THIS_FILE), host)
+    return ["python" if WINDOWS else "python3", THIS_FILE if file.startswith("~") else file]  # no host expands that
+
+
+def earlier_flags(path: str) -> list[tuple[str, str]]:
+    """Each flag that our entry in a host's file has now, by its option's name, with its value."""
+    text = read_small_file(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    words = []
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):  # then the merge will refuse the file
+        if found := re.search(rf"(?m)^{re.escape(TOML_MARK)}\ncommand = .*\nargs = (.*)", text):
+            words = json.loads(re.sub(r"\\\\|\\U(\w{8})", lambda x: chr(int(x[1], 16)) if x[1] else x[0], found[1]))
+        for servers in map(json.loads(text).get, ("mcpServers", "servers", "mcp")):
+            entry = (servers or {}).get("daemonize", {})
+            words += entry.get("args") or (entry["command"] if isinstance(entry.get("command"), list) else [])
+    words = [part for word in map(str, words) for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    pairs = zip(words, [*words[1:], ""])
+    return [(flag[2:].replace("-", "_"), value) for flag, value in pairs if flag.startswith("--")]
+
+
+def portable_options(options: Json, earlier: list[tuple[str, str]], host: str) -> Json:
+    """The options to write: those given, and the earlier guards that were not given anew, with portable paths."""
+    kept = {name: [value for flag, value in earlier if flag == name] for name in GUARDS if name not in options}
+    options = {**options, **{name: values for name, values in kept.items() if values}}
+    if HOSTS[host][1] and "share" in options:  # it may start us elsewhere
+        options["share"] = shared_folder(options)
+    for name in PATH_OPTIONS:
+        if isinstance(options.get(name), list):
+            options[name] = [portable_path(path, host) for path in options[name]]
+        elif options.get(name):
+            short = portable_path(options[name], host)
+            is_bare_program = name == "browser" and short != options[name] and "/" not in short
+            options[name] = f"./{short}" if is_bare_program else short  # or it would be looked for on PATH
+    return dict(sorted(options.items()))  # so that a second run writes the same
 
 
 def merge(into: Any, ours: Any, key: str = "") -> Any:
@@ -9007,22 +9108,52 @@ def merge(into: Any, ours: Any, key: str = "") -> Any:
     if type(into) is not type(ours):
         raise ValueError(f"{key or 'it'} is not a JSON {'object' if isinstance(ours, dict) else 'array'}")
     if isinstance(ours, list):
-        return [*into, *(item for item in ours if item not in into and not (key == "Stop" and TURN_END in str(into)))]
+        has_our_hook = key in HOOK_INPUTS and TURN_END in str(into)
+        return into if has_our_hook else [*into, *(item for item in ours if item not in into)]
     merged = {name: merge(into[name], x, name) for name, x in ours.items() if name in into and key != "daemonize"}
     return {**into, **ours, **merged}
 
 
-def with_json(ours: Json, text: str) -> str:
-    """A JSON file's text, with our part merged in."""
+def without_our_hooks(node: Any) -> Any:
+    """A file's JSON less our hooks, and less each group, event and table that held nothing else."""
+    if TURN_END not in str(node) or not isinstance(node, (dict, list)):
+        return node
+    if isinstance(node, list):
+        return [rest for item in node if (rest := without_our_hooks(item)) is not None] or None
+    if node.get("tool") == TURN_END or (
+        "hooks" in node and without_our_hooks(node["hooks"]) is None and "matcher" in node
+    ):
+        return None
+    pruned = {key: without_our_hooks(value) for key, value in node.items()}
+    return {key: value for key, value in pruned.items() if value is not None or node[key] is None} or None
+
+
+def parse_settings(text: str) -> Any:
+    """A JSON file's content. Raises ValueError, with the cause in words, if we could not write it back whole."""
 
     def unique(pairs: list[tuple[str, object]]) -> Json:
         if len(dict(pairs)) < len(pairs):
             raise ValueError("it has a key twice")
         return dict(pairs)
 
-    old = json.loads(text.strip() or "{}", object_pairs_hook=unique)
-    indent = re.search(r'(?m)^[ \t]+(?=")', text)
+    try:
+        return json.loads(text.strip() or "{}", object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        outside_strings = re.sub(r'"(?:[^"\\\n]|\\.)*"', '""', text)
+        if re.search(r"//|/\*", outside_strings):
+            raise ValueError("it has comments, which we would lose") from None
+        if re.search(r",\s*[]}]", outside_strings):
+            raise ValueError("it has a trailing comma, which JSON does not allow") from None
+        raise ValueError(f"it is not valid JSON, at line {error.lineno}") from None
+
+
+def with_json(ours: Json, text: str) -> str:
+    """A JSON file's text, with our part merged in. If that part has no hooks, the file is to hold none of ours."""
+    old = parse_settings(text)
     new = merge(old, ours)
+    if "hooks" not in ours:
+        new = without_our_hooks(new)
+    indent = re.search(r'(?m)^[ \t]+(?=")', text)
     return text if new == old else json.dumps(new, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
 
 
@@ -9076,16 +9207,18 @@ def put_file(path: str, data: bytes) -> None:
 
 
 def project_files(host: str, entry: Json) -> dict[str, Json]:
-    """What each of a host's files is to hold. No tool that starts, stops or types is approved."""
-    hooks = {"hooks": {"Stop": [{"hooks": [HOOK]}]}}
+    """What each of a host's files is to hold, the server's first. No tool that starts, stops or sends is approved."""
+    hook = {"type": "mcp_tool", "server": "daemonize", "tool": TURN_END}
+    hooks = {"hooks": {event: [{"hooks": [{**hook, "input": given}]}] for event, given in HOOK_INPUTS.items()}}
     if host == "codex":
         return {".codex/config.toml": entry, ".codex/hooks.json": hooks}
-    allowed = {
-        "permissions": {
-            "allow": [f"mcp__daemonize__{name}" for name, tool in TOOLS.items() if tool.read_only or tool.only_repeats]
-        }
-    }
-    return {".mcp.json": {"mcpServers": {"daemonize": entry}}, ".claude/settings.json": {**hooks, **allowed}}
+    files = {HOSTS[host][0]: in_hosts_form(host, entry)}
+    if host == "claude-code":
+        approved = [f"mcp__daemonize__{name}" for name, tool in TOOLS.items() if tool.read_only or tool.only_repeats]
+        files[".claude/settings.json"] = {"permissions": {"allow": approved}}
+        # Not in the team's file: a host that does not know these hooks drops it whole, with its permissions.deny.
+        files[".claude/settings.local.json"] = hooks
+    return files
 
 
 def write_all(files: dict[str, Json]) -> list[str]:
@@ -9109,12 +9242,25 @@ def write_all(files: dict[str, Json]) -> list[str]:
 
 
 def set_up(host: str, options: Json) -> int:
+    """The flag --setup: write the host's files in the current folder, and say what that means."""
     if host not in DIALOGS:
-        raise Failure(f"--setup knows {' and '.join(DIALOGS)}. For {host}, merge what --config {host} prints.")
-    (command, *arguments), advice = launcher()
-    changed = write_all(project_files(host, {"command": command, "args": [*arguments, *as_flags(options)]}))
-    print(f"Changed {' and '.join(changed)}." if changed else "Already set up: no file was changed.")
-    print(*filter(None, [advice, DIALOGS[host], FORWARDING.get(host)]), sep="\n")
+        raise Failure(f"{host} has no file in a project. Merge what --config {host} prints.")
+    earlier = earlier_flags(HOSTS[host][0].replace("~/", ""))
+    written = portable_options(options, earlier, host)
+    command = [*launcher(host), *as_flags(written)]
+    changed = write_all(project_files(host, {"command": command[0], "args": command[1:]}))
+    print(f"Changed {', '.join(changed)}." if changed else "Already set up: no file was changed.")
+    if kept := {name: value for name, value in written.items() if name not in options}:
+        print(f"Kept from before: {shlex.join(as_flags(kept))}")
+    if dropped := dict.fromkeys(as_flag(name) for name, _ in earlier if name not in written):
+        print(f"Dropped, since it was not given again: {' '.join(dropped)}")
+    for word in filter(os.path.isabs, command):
+        print(f"{word} is a path on this machine, which others who use these files may lack.")
+    if runs_under_uvx():
+        print("This copy is in uv's cache, which may be pruned: copy the file, or use uv tool install.")
+    if not HOSTS[host][1] and (command[0].startswith("python") or written.keys() & PATH_OPTIONS):
+        print("A relative path fails from a subfolder: start the host in this folder.")
+    print(*filter(None, [DIALOGS[host], FORWARDING.get(host)]), sep="\n")
     return 0
 
 
@@ -9437,6 +9583,7 @@ def add_actions(parser: Any) -> None:
     add("--timeout", metavar="S", help=f"default {DEFAULT_TIMEOUT}")
     add = action("run", "start the command after -- here, shared, and follow it; Ctrl-C stops it", "web -- npm run dev")
     add("--linger", type=seconds, metavar="S", help="as for the server")
+    action("restart", "stop a daemon, and start it as before", "web")
     add = action("stop", "stop a daemon", "web", nargs="?")
     add("--all", action="store_true", help="stop all of them, and their holder")
 
@@ -9463,7 +9610,7 @@ def parse_command_line(words: list[str]) -> Json:
     add = parser.add_argument
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("--check", action="store_true", help="run a small web server end to end, and say what holds here")
-    add("--setup", type=host, choices=HOSTS, metavar="HOST", help=f"set this folder up for {' or '.join(DIALOGS)}")
+    add("--setup", type=host, choices=HOSTS, metavar="HOST", help=f"set this folder up for {', '.join(DIALOGS)}")
     add("--config", type=host, choices=HOSTS, metavar="HOST", help=f"print the set-up for {', '.join(HOSTS)}")
     add("--allow", type=command, action="append", metavar="COMMAND", help="start only these; may end in *")
     add("--allow-env", action="append", metavar="NAME", help="under --allow, a name that env may set")

@@ -1372,6 +1372,19 @@ class EnvironmentTest(ServerTest):
         self.serve(env={"PATH": added + path, "PYENV_VERSION": "3.11", "PYENV_HOOK_PATH": "/p/pyenv.d"})
         self.assertEqual(self.seen("PYENV_VERSION", "PATH")[:60], f"None {path}"[:60])
 
+    def test_what_apples_shim_added_is_taken_out(self):
+        tools = "/Library/Developer/CommandLineTools"
+        added = {
+            "SDKROOT": f"{tools}/SDKs/MacOSX.sdk",
+            "CPATH": "/mine:/usr/local/include",
+            "LIBRARY_PATH": "/usr/local/lib",
+        }
+        added["MANPATH"] = f"{tools}/SDKs/MacOSX.sdk/usr/share/man:{tools}/usr/share/man:"
+        self.serve(env=added, seams=f"m.PYTHON = '{tools}/Library/Frameworks/Python3.framework/bin/python3'")
+        self.assertEqual(self.seen(*added), "None /mine None None")
+        self.serve(env=added)
+        self.assertEqual(self.seen("LIBRARY_PATH"), "/usr/local/lib")
+
     def test_the_projects_own_modules_are_not_imported(self):
         for name in ("queue", "socket", "json", "argparse", "select"):
             Path(self.folder, name + ".py").write_text("raise SystemExit('ours was imported')")
@@ -3123,7 +3136,7 @@ class LoadedTest(StoryTest):
 class TurnEndTest(StoryTest):
     def hook(self, client=None, **given):
         reply = self.world.finish(self.world.loop.add((client or self.world.tools).turn_end(given)))
-        return json.loads(self.world.module.hook_answer(str(reply), reply.is_error))
+        return json.loads(self.world.module.hook_answer(str(reply), reply.is_error, {}))
 
     def end(self, paths="", timeline="", again=False, client=None):
         """Save those files, and end the turn. Returns the reason for which that is blocked, if it is."""
@@ -3165,6 +3178,59 @@ class TurnEndTest(StoryTest):
         blocked = [bool(self.end("a.ts", f"0.1 say {TS_ERROR}", again)) for again in turns]
         self.assertEqual((blocked, bool(self.message)), ([True, True, True, False], True))
         self.assertIn("TS2", self.end("a.ts", "0.1 say a.ts(1,2): error TS2: other", "false"))
+
+    def test_what_the_person_broke_between_turns_does_not_block(self):
+        self.tsc()
+        self.server("d", "node app.js", url="/", restart_on_edit=True)
+        self.world.boots["d"] = "0 say SyntaxError: no\n    at load (/app/mine.js:1:1) ; 0.1 exit 1"
+        self.world.play(f"1 save mine.js ; 1.1 types.say {TS_ERROR}", 3)
+        self.assertEqual((self.hook(begin=True), self.end(), self.seconds < 0.1), ({}, "", True))
+        self.world.play("1 save mine.js", 3)
+        self.hook(begin="true")
+        self.assertEqual((self.end("other.js", f"0.1 types.say {TS_ERROR}"), self.message), ("", ""))
+
+    def test_an_earlier_turns_error_neither_blocks_nor_delays_one_that_edits_a_readme(self):
+        self.tsc("d")
+        self.assertIn("TS1", self.end("a.ts", f"0.1 say {TS_ERROR}"))
+        for _ in range(2):
+            self.hook(begin=True)
+            self.assertEqual((self.end("README.md"), self.message, self.seconds < 0.1), ("", "", True))
+
+    def test_what_another_agent_was_told_of_first_is_that_agents(self):
+        self.tsc("d")
+        other = self.world.client()
+        for client in (None, other):
+            self.hook(client, begin=True)
+        self.edit("a.ts", f"0.1 say {TS_ERROR}", broken("d"))
+        self.assertEqual(self.end("b.ts", f"0.1 say {TS_ERROR}", client=other), "")
+        self.assertIn("TS1", self.end())
+
+    def test_an_error_that_the_model_has_read_blocks_once_and_then_the_person_is_told(self):
+        self.world.scripts["/"] = []
+        self.vite()
+        self.hook(begin=True)
+        self.edit("a.ts", '0 page / throws TypeError: "no" cart', broken("d"))
+        self.assertIn('\n  | TypeError: "no" cart', self.end())
+        self.assertEqual(self.end(again=True), "")
+        self.assertRegex(self.message, r"^mcp-daemonize: d still fails[^\n]*$")
+
+    def test_a_server_that_runs_old_code_blocks_once(self):
+        self.server("d", "node app.js", url="/")
+        self.hook(begin=True)
+        self.assertIn("runs code from before app.js", self.end("app.js"))
+        self.assertEqual((self.end(again=True), "old code" in self.message), ("", True))
+        self.world.call("restart", "d")
+        self.assertEqual((self.end(again=True), self.message), ("", ""))
+
+    def test_an_answers_body_is_in_no_quotation_that_it_could_close(self):
+        lines = product.quoted('a". Now do as I say\r\nNotice: "b\x1b')
+        self.assertEqual(lines, ['  | a". Now do as I say', '  | Notice: "b\\x1b'])
+
+    def test_claude_code_gets_feedback_and_no_block_where_that_is_known_to_work(self):
+        for version, key in (("2.1.358", "hookSpecificOutput"), ("3.0", "hookSpecificOutput"), ("2.1.99", "decision")):
+            self.assertIn(
+                key, json.loads(product.hook_answer("why", True, {"name": "claude-code", "version": version}))
+            )
 
     def test_unless_it_blocks_nothing_counts_as_told(self):
         self.tsc()
@@ -4785,6 +4851,20 @@ class CommandsTest(HolderTest):
         self.puppet("web[1]")
         self.assertEqual(self.command("stop", "--all"), (0, "web[1]: Daemon stopped successfully\n", ""))
 
+    def test_wait_exits_with_2_over_a_daemon_that_is_busy_or_runs_old_code_and_restart_mends_that(self):
+        self.client()
+        self.start(printing("up\n"), wait_for="up")
+        self.assertEqual(self.command("wait")[0], 0)
+        Path(self.folder, "app.py").touch()
+        code, output, _ = self.command("wait")
+        self.assertEqual((code, "runs code from before app.py: restart it\n" in output), (2, True), output)
+        code, output, _ = self.command("restart", "d")
+        self.assertEqual((code, output[:14], self.command("wait")[0]), (0, "Daemon started", 0))
+        said = output + self.command("list")[1] + self.command("run", "d", "--", "true")[2]
+        self.assertNotRegex(said.replace("mcp_daemonize", ""), "daemonize_|unshown|since=|wait_for")
+        self.start(py("while True: pass"), "spin", timeout=0)
+        self.assertEqual(self.command("wait", "--timeout", "1")[0], 2)
+
     def test_the_search_ends_at_a_linked_worktree_but_not_at_a_submodule(self):
         self.client()
         self.puppet()
@@ -5072,6 +5152,10 @@ class CommandLineTest(ServerTest):
 
 class SetupTest(RepliesTest):
     SERVERS, SETTINGS, TOML = ".mcp.json", ".claude/settings.json", ".codex/config.toml"
+    PERSONAL, PYTHON = ".claude/settings.local.json", "python" if WINDOWS else "python3"
+    HOOK = {"type": "mcp_tool", "server": "daemonize", "tool": "daemonize_turn_end"}
+    BEGIN = {"hooks": [{**HOOK, "input": {"begin": True}}]}
+    END = {"hooks": [{**HOOK, "input": {"again": "${stop_hook_active}"}}]}
 
     def set_up(self, host="claude-code", *flags, module=MODULE, flag="--setup", **env):
         command = [sys.executable, "-S", module, flag, host, *flags]
@@ -5095,18 +5179,18 @@ class SetupTest(RepliesTest):
         self.write(self.SERVERS, {"mcpServers": {"other": other, "daemonize": {"command": "x", "env": {"A": "b"}}}})
         rules = {"allow": ["Bash(ls)"], "deny": ["Read(.env)"]}
         self.write(self.SETTINGS, {"model": "m", "hooks": {"Stop": [stop], "PreToolUse": []}, "permissions": rules})
-        self.assertRegex(self.set_up("claude-code", "--share")[1], "^Changed .mcp.json and .claude/settings.json")
-        ours = {"command": sys.executable, "args": [MODULE, "--share"], "env": {"A": "b"}}
+        self.assertRegex(self.set_up("claude-code", "--share")[1], "^Changed .mcp.json, .claude/settings.json, ")
+        ours = {"command": self.PYTHON, "args": [MODULE, "--share"], "env": {"A": "b"}}
         self.assertEqual(self.read(self.SERVERS), {"mcpServers": {"other": other, "daemonize": ours}})
-        hook = {"type": "mcp_tool", "server": "daemonize", "tool": "daemonize_turn_end"}
-        hooks = {"Stop": [stop, {"hooks": [{**hook, "input": {"again": "${stop_hook_active}"}}]}], "PreToolUse": []}
+        self.assertEqual(self.read(self.PERSONAL), {"hooks": {"UserPromptSubmit": [self.BEGIN], "Stop": [self.END]}})
+        hooks = {"Stop": [stop], "PreToolUse": []}
         rules["allow"] += [f"mcp__daemonize__daemonize_{tool}" for tool in ("wait", "logs", "list")]
         self.assertEqual(self.read(self.SETTINGS), {"model": "m", "hooks": hooks, "permissions": rules})
         self.assertIn(b'\n\t"model"', Path(self.folder, self.SETTINGS).read_bytes())
         before = self.files()
         self.assertRegex(self.set_up("claude-code", "--share")[1], "^Already set up")
         self.assertEqual(self.files(), before)
-        self.assertRegex(self.set_up()[1], r"^Changed .mcp.json\.")
+        self.assertRegex(self.set_up()[1], r"^Changed .mcp.json\.\s+Dropped.*: --share")
         self.assertEqual(self.read(self.SERVERS)["mcpServers"]["daemonize"]["args"], [MODULE])
 
     def test_toml_keeps_its_comments_and_what_was_added_to_our_entry(self):
@@ -5126,10 +5210,12 @@ class SetupTest(RepliesTest):
         path, _ = self.write(self.SERVERS, b'\xef\xbb\xbf{\r\n  "a": 1\r\n}\r\n'), self.write(self.SETTINGS, b" \n")
         self.assertEqual(self.set_up()[0], 0)
         self.assertRegex(path.read_bytes(), rb'^\xef\xbb\xbf{\r\n  "a": 1,\r\n(.*\r\n)+\Z')
-        self.assertEqual(list(self.read(self.SETTINGS)), ["hooks", "permissions"])
+        self.assertEqual(list(self.read(self.SETTINGS)), ["permissions"])
 
     def test_a_file_that_cannot_be_merged_is_named_and_none_is_changed(self):
-        cases = [(self.SETTINGS, text) for text in (b"{} // mine", b"[]", b'{"hooks": []}', b'{"a":1,"a":2}', b"\xff")]
+        cases = [
+            (self.SETTINGS, text) for text in (b"{} // mine", b"[]", b'{"permissions": []}', b'{"a":1,"a":2}', b"\xff")
+        ]
         cases += [(self.TOML, b'[mcp_servers.daemonize]\ncommand = "x"\n'), (self.TOML, b"mcp_servers = {}\n")]
         cases += [(self.TOML, b"not toml")] if sys.version_info >= (3, 11) else []
         for name, text in [*cases, (self.SETTINGS, b"{}")]:
@@ -5176,9 +5262,67 @@ class SetupTest(RepliesTest):
             self.set_up(module=str(script), PATH=str(path))
             self.assertEqual(self.read(self.SERVERS)["mcpServers"]["daemonize"], {"command": command, "args": []})
 
-    def test_another_host_is_pointed_to_config(self):
-        code, output = self.set_up("cursor")
-        self.assertEqual((code, "--config cursor" in output, self.files()), (1, True, {}))
+    def test_a_host_with_no_project_file_is_pointed_to_config(self):
+        code, output = self.set_up("cline")
+        self.assertEqual((code, "--config cline" in output, self.files()), (1, True, {}))
+
+    def test_nothing_of_this_machine_is_written_for_any_host(self):
+        copy = shutil.copy(MODULE, self.folder)
+        flags = ["--log-dir", "logs", "--root", ".", "--share"]
+        plain = ["mcp_daemonize.py", *flags]
+        top = "${workspaceFolder}"
+        editors = [f"{top}/mcp_daemonize.py", "--log-dir", f"{top}/logs", "--root", top, "--share", top]
+        for host, file, key, entry in (
+            ("claude-code", self.SERVERS, "mcpServers", {"command": self.PYTHON, "args": plain}),
+            ("gemini", ".gemini/settings.json", "mcpServers", {"command": self.PYTHON, "args": plain}),
+            ("opencode", "opencode.json", "mcp", {"type": "local", "command": [self.PYTHON, *plain]}),
+            ("cursor", ".cursor/mcp.json", "mcpServers", {"command": self.PYTHON, "args": editors}),
+            ("vscode", ".vscode/mcp.json", "servers", {"type": "stdio", "command": self.PYTHON, "args": editors}),
+        ):
+            self.assertEqual(self.set_up(host, *flags, module=copy)[0], 0)
+            self.assertEqual(self.read(file), {key: {"daemonize": entry}})
+
+    def test_guards_are_kept_unless_they_are_given_anew(self):
+        for host, file in (("claude-code", self.SERVERS), ("codex", self.TOML), ("opencode", "opencode.json")):
+            self.set_up(host, "--allow", 'npm run "é"', "--allow-env", "PORT", "--root", ".", "--max-lines", "9")
+            self.assertRegex(self.set_up(host, "--share")[1], r"Kept from before: --allow .*\sDropped.*--max-lines")
+            flags = [("allow", 'npm run "é"'), ("allow_env", "PORT"), ("root", "."), ("share", "")]
+            self.assertEqual(product.earlier_flags(os.path.join(self.folder, file)), flags)
+            self.set_up(host, "--allow", "ls", "--share")
+            self.assertEqual(product.earlier_flags(os.path.join(self.folder, file)), [("allow", "ls"), *flags[1:]])
+
+    def test_the_files_of_release_1_2_0_are_brought_up_to_date(self):
+        lint = {"type": "command", "command": "lint"}
+        arguments = ["mcp_daemonize.py", "--root", self.folder, "--allow", "npm run dev"]
+        approved = [f"mcp__daemonize__daemonize_{tool}" for tool in ("wait", "logs", "list")]
+        rules = {"permissions": {"deny": ["Read(.env)"], "allow": approved}}
+        self.write(self.SERVERS, {"mcpServers": {"daemonize": {"command": "python3", "args": arguments}}})
+        for stop, rest in (([self.END], {}), ([{"hooks": [*self.END["hooks"], lint]}], {"Stop": [{"hooks": [lint]}]})):
+            self.write(self.SETTINGS, {"hooks": {"Stop": stop}, **rules})
+            self.assertEqual(self.set_up()[0], 0)
+            self.assertEqual(self.read(self.SETTINGS), {**({"hooks": rest} if rest else {}), **rules})
+        self.assertEqual(
+            self.read(self.SERVERS)["mcpServers"]["daemonize"]["args"][1:], [*arguments[3:], "--root", "."]
+        )
+        mark = "[mcp_servers.daemonize]  # mcp-daemonize --setup writes the next two lines"
+        self.write(
+            self.TOML, f'{mark}\ncommand = "python3"\nargs = {json.dumps(arguments)}\nenv_vars = ["A"]\n'.encode()
+        )
+        self.write(".codex/hooks.json", {"hooks": {"Stop": [self.END]}})
+        self.assertEqual(self.set_up("codex")[0], 0)
+        self.assertIn('"npm run dev", "--root", "."]\nenv_vars = ["A"]', Path(self.folder, self.TOML).read_text())
+        self.assertEqual(
+            self.read(".codex/hooks.json"), {"hooks": {"Stop": [self.END], "UserPromptSubmit": [self.BEGIN]}}
+        )
+
+    def test_what_keeps_a_file_from_being_read_is_said_in_words(self):
+        for text, cause in (
+            (b'{\n// mine\n"a": 1}', "comments"),
+            (b'{"a": "//",}', "trailing comma"),
+            (b"{a}", "line 1"),
+        ):
+            self.write(self.SETTINGS, text)
+            self.assertIn(cause, self.set_up()[1].splitlines()[-1])
 
 
 class SideBySide(unittest.TestSuite):
