@@ -149,7 +149,6 @@ MAX_REPEATING_LINES = 100  # kinds of line whose rhythm we follow
 MAX_BURSTS = 256  # of output, among which a save's round is looked for
 MAX_PATHS = 100  # of a daemon, whose latest status we remember
 MAX_CHECKS = 8  # repeated requests of a daemon, besides its start's url
-MAX_PAGES = 2  # of those that a verdict loads in the browser
 MAX_COOKIES = 500  # of one client
 MAX_PAGE_ERRORS = 20  # of one kind that we keep of a page
 MAX_BROWSER_BYTES = 32 * MIB  # in one message from the browser, or on their way to it
@@ -441,6 +440,12 @@ def shorten(text: str, limit: int) -> str:
     data = text.encode()
     half = (limit - len(CUT)) // 2
     return text if len(data) <= limit else (data[:half] + CUT.encode() + data[-half:]).decode(errors="ignore")
+
+
+def start_of(text: str, limit: int) -> str:
+    """Cut the end off `text` so that it takes at most `limit` bytes."""
+    data = text.encode()
+    return text if len(data) <= limit else data[: limit - len("...")].decode(errors="ignore") + "..."
 
 
 class Row(NamedTuple):
@@ -785,6 +790,7 @@ RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
 ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
 WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
 FOLDED = "library frames"
+PRINTED_FOR_US = "printed for this request"
 LOWER = bytes(range(256)).lower()
 DIGITS = b"0123456789"
 REACH = 8  # the parts of one error are never further apart than this many lines
@@ -882,8 +888,9 @@ class Prefixes:
     def is_name(prefix: str) -> bool:
         """Whether a prefix can name a program, and is not a level, a label or part of an error."""
         text = prefix + " /"
-        # A capital before a colon is a label or an exception's class.
-        return shape_of(text) is PLAIN and not re.search(f"{HARMLESS}|^(?:{DETAIL}|{LINK})|[A-Z].*: /$", text)
+        # A capital before a colon is a label or an exception's class, and a version begins a frame in Ruby or Elixir.
+        is_part_of_error = re.search(rf"^(?:{DETAIL}|{LINK})|(?:[A-Z].*:|\d\.\w+\)) /$", text)
+        return shape_of(text) is PLAIN and not (is_part_of_error or re.search(HARMLESS, text))
 
     def split(self, text: str) -> tuple[str, str]:
         """Split a line into its program's prefix, which may be empty, and its message."""
@@ -3174,7 +3181,7 @@ def readable(body: bytes | bytearray, is_html: bool) -> str:
     text = body.decode(errors="replace")
     if is_html:  # its words, since the start of its markup tells nothing
         words = re.sub(r"(?is)<(style|script)\b.*?(?:</\1>|$)|<[^<>]*>", " ", text[:MIB])
-        text = " ".join(html.unescape(words).split())
+        return start_of(" ".join(html.unescape(words).split()), MAX_BODY_BYTES)
     return shorten(text.strip(), MAX_BODY_BYTES)
 
 
@@ -5862,16 +5869,17 @@ class CheckRun:
         self.cursor = cursor
         self.cookies = cookies  # of the client that asks, for the checks that we add
         self.browser = browser
-        self.pages_left = MAX_PAGES
+        self.has_crash = False  # whether a page has failed in this run, which makes the others' slow loads needless
 
     def run(self, deadline: float, may_lint: bool) -> Steps[bool]:
         """Returns whether there was time for all."""
         checks = self.daemon.checks
         checks.drop_lapsed(self.cursor.judged_at)
         self.add_site_checks(may_lint)
-        # Files first, since their errors name the cause. Then the latest named, which get the browser.
+        # Files first, since their errors name the cause. Then the latest named, which the edit most likely concerns.
         for check in [*checks.files.values(), *reversed(checks.requests.values())]:
-            if not self.is_due(check) or not self.daemon.running:
+            can_wait = self.has_crash and check.latest and check.latest.page and not check.has_failed
+            if can_wait or not self.is_due(check) or not self.daemon.running:
                 continue
             if self.poll.registry.loop.expired(deadline):
                 return False
@@ -5952,10 +5960,7 @@ class CheckRun:
 
     def request(self, check: Check, deadline: float) -> Steps[bool]:
         """Send a check's request. Returns false if the daemon is in no state to answer any."""
-        gets_browser = check.is_of_start or check.has_failed or self.pages_left > 0
-        exchange = Exchange(
-            check.request, check.cookies, self.browser if gets_browser and not check.is_module else None
-        )
+        exchange = Exchange(check.request, check.cookies, None if check.is_module else self.browser)
         exchange.is_of_app = not check.is_module
         wait = self.new_wait(deadline)
         wait.patience = ANSWER_TIMEOUT + (check.latest.seconds if check.latest else 0)
@@ -5963,8 +5968,7 @@ class CheckRun:
         wait.may_retry = check.is_of_start and self.daemon.started_at > self.poll.began  # as at any start
         with suppress(GiveUp):
             yield from wait.await_answer(exchange)
-        if exchange.page and not check.is_of_start:
-            self.pages_left -= 1
+        self.has_crash |= bool(exchange.crashes)
         if not self.daemon.stop_asked:
             check.record(exchange)
         return exchange.answer.problem != "no answer" or not wait.has_crashed()
@@ -6132,7 +6136,10 @@ class Faults:
         logged = [error for latest in files or self.checks.values() for error in latest.errors]  # a page repeats those
         fresh = [*self.new, *(error for error in logged if error.at > self.activity.saves[-1]), *self.events]
         causes = [error for error in fresh if not error.is_bare_status] or ([] if self.old else [*logged, *fresh])
-        return list({error.headline.message: error for error in causes}.values())
+        distinct = {re.sub(r"\b0x\w+", "", error.headline.message): error for error in causes}.values()
+        # One that names an edited file is likely to have caused the others.
+        edited = self.reach.edits.after(self.cursor.looked_at).keys()
+        return sorted(distinct, key=lambda error: edited.isdisjoint(self.reach.named_files(error)))
 
 
 class Review:
@@ -6393,7 +6400,7 @@ class Reader:
         for part in parts:
             output = part.daemon.output
             cursor = self.cursor_of(part.daemon)
-            seen = [row for row in part.rows if row.repeats or row.text == FOLDED]
+            seen = [row for row in part.rows if row.repeats or row.text in (FOLDED, PRINTED_FOR_US)]
             if seen or part.causes:
                 numbers = cursor.causes.union(part.causes, *({row.first, row.last} for row in seen if row.repeats))
                 cursor = cursor._replace(causes=numbers & {error.cause for error in output.errors.after(0)})
@@ -6853,6 +6860,15 @@ def unsearched_remark(daemon: Daemon, after: int) -> str:
     return remark if output.last_unsearched > after else ""
 
 
+def fold_request(rows: list[Row], output: Output, lines: range) -> list[Row]:
+    """Fold the many lines that a request printed as it passed to one remark, unless one of them is worth reading."""
+    own = [row for row in rows if row.first in lines]
+    entries = (output.entries.get(row.first, Entry(0)) for row in own)
+    if len(own) <= FEW_NAMES or any(x.shape.is_fault or "warning" in x.shape.tags for x in entries):
+        return rows
+    return [*rows[: -len(own)], Row(own[0].first, own[-1].last, PRINTED_FOR_US, 0)]
+
+
 def excerpt(daemon: Daemon, after: int, room: int, most: int, wait: Wait | None = None) -> Shown:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
     match = wait.match if wait else None
@@ -6873,6 +6889,8 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, wait: Wait | None 
     ranks.update((number, 1) for e in errors if e.cause not in shown for number in (e.cause, e.headline.number))
     ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
     ranks.update((row.first, -1) for row in rows if row.first <= matched <= row.last)
+    if wait and wait.exchange and not (wait.exchange.has_failed or wait.exchange.errors):
+        rows = fold_request(rows, daemon.output, range(wait.sent_after + 1, log.total + 1))
     remark = dropped_remark(log, after)
     if start > max(after, log.dropped):
         rows.insert(0, Row(max(after, log.dropped) + 1, start, LEFT_OUT, 0))
@@ -7249,8 +7267,8 @@ def exchange_lines(exchange: Exchange, logged: list[Error], is_brief: bool) -> I
         yield "Its text:" if page.text else "It shows no text."
         yield from quoted(page.text)
     elif not (is_brief and answer.is_html and answer.is_2xx):
-        is_explained = answer.is_html and any(not error.is_bare_status for error in logged)  # a debug page repeats it
-        yield from quoted(answer.text, 300 if is_brief or is_explained else MAX_BODY_BYTES)
+        is_error_page = answer.is_html and not answer.is_2xx  # its start says why, and the rest is a dump
+        yield from quoted(start_of(answer.text, 300) if is_brief or is_error_page else answer.text)
 
 
 def blocked_remark(hosts: str) -> str:
@@ -7344,7 +7362,7 @@ DOUBTS = {  # each is the rest of a sentence about the daemon
     UncheckedReason.NO_ROUTE: "has not served {subject} since its edit: call daemonize_request",
     UncheckedReason.NO_RESULT: "reloaded, but printed no result: read its log",
     UncheckedReason.SOME_TESTS: "has not rerun {subject}, which failed: restart it to run all tests",
-    UncheckedReason.UNREPEATED: "{subject} failed earlier, and has not passed since: repeat it",
+    UncheckedReason.UNREPEATED: "{subject} failed earlier, and has given no 2xx since: repeat it, unless you have",
     UncheckedReason.LAPSED: "{request} gave {before}, and now {now}: if that is not right, request it again",
     UncheckedReason.HIDDEN_FAILURE: (
         "{request} failed with {before}, and now {now}: request it logged in, or with repeat: false to drop it"
@@ -7412,11 +7430,13 @@ def checks_remark(review: Review, names_passes: bool) -> str:
             pages.append(one_line(check.request.url.path))
         elif check.has_failed or not (check.command or check.is_module):
             remarks.append(check_remark(check, latest, review.daemon))
+    requests = len(remarks)
     if pages:
-        remarks.append(f"{' and '.join(pages)} render{'s' * (len(pages) == 1)} in a browser")
+        verb = "renders" if len(pages) == 1 else "render"
+        remarks.append(f"{' and '.join(filter(None, [', '.join(pages[:-1]), pages[-1]]))} {verb} in a browser")
     if files and not review.faults:
         remarks.append(files[0] if len(files) == 1 else f"{len(files)} edited files compile")
-    return shorten(", ".join(remarks), 1000)
+    return shorten("; ".join(filter(None, [", ".join(remarks[:requests]), *remarks[requests:]])), 1000)
 
 
 def known_state(review: Review) -> str:
@@ -7447,6 +7467,8 @@ def down_remark(daemon: Daemon) -> str:
     if daemon.end.restart_failure:
         return f"could not be restarted: {shorten(daemon.end.restart_failure, MAX_DETAIL_BYTES)}"
     remark = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
+    if daemon.changed_at < daemon.output.activity.saves[-1]:
+        remark += " since before the latest edit"
     return remark if daemon.spec.restart_on_edit or daemon.is_job else f"{remark}. Restart it, or stop it."
 
 
@@ -7547,7 +7569,9 @@ def news_rows(review: Review) -> list[Row]:
     news = [x for x in plain_entries(output, after) if x.at >= since and (x.number, x.text) != cursor.prompt]
     notable = [x for x in news if is_notable(x, output, min(review.untold.values(), default=since) - SAVE_SLACK)]
     unasked = [x for x in news if not any(x.number in lines for lines in output.answered)]
-    if review.has_reacted:  # a rebuild says much the same each time, but a checker's result is worth a line
+    if (
+        review.has_reacted or review.activity.sites
+    ):  # a rebuild says much the same each time, but a checker's result is worth a line
         unasked = [x for x in unasked if "result" in x.shape.tags and review.daemon.is_checker][-2:]
     return few_rows(sorted({*notable, *unasked}), notable, FEW_NAMES)
 
@@ -7562,7 +7586,7 @@ def check_evidence(review: Review, logged: list[Error]) -> list[str]:
     lines = crash_lines(crashes, logged)
     for check, latest in faults.checks.items():
         if check.command or not (is_explained or lines or latest.answer.is_2xx):
-            lines += quoted(latest.answer.text, MAX_DETAIL_BYTES)
+            lines += quoted(start_of(latest.answer.text, MAX_DETAIL_BYTES))
     seen_at = review.output.book.first_seen_at
     since = min(review.untold.values(), default=review.told_at)
     remarks = (x for latest in review.checks.values() if latest.page for x in latest.page.remarks)
@@ -9114,18 +9138,17 @@ def merge(into: Any, ours: Any, key: str = "") -> Any:
     return {**into, **ours, **merged}
 
 
-def without_our_hooks(node: Any) -> Any:
-    """A file's JSON less our hooks, and less each group, event and table that held nothing else."""
-    if TURN_END not in str(node) or not isinstance(node, (dict, list)):
-        return node
-    if isinstance(node, list):
-        return [rest for item in node if (rest := without_our_hooks(item)) is not None] or None
-    if node.get("tool") == TURN_END or (
-        "hooks" in node and without_our_hooks(node["hooks"]) is None and "matcher" in node
-    ):
-        return None
-    pruned = {key: without_our_hooks(value) for key, value in node.items()}
-    return {key: value for key, value in pruned.items() if value is not None or node[key] is None} or None
+def without_our_hooks(settings: Json) -> Json:
+    """A host's settings less our hooks, and less each group and event that held nothing else."""
+    if not isinstance(settings.get("hooks"), dict) or TURN_END not in str(settings["hooks"]):
+        return settings
+    events = dict(settings["hooks"])
+    for event in [event for event in events if TURN_END in str(events[event])]:
+        groups = ({**x, "hooks": [hook for hook in x["hooks"] if hook.get("tool") != TURN_END]} for x in events[event])
+        events[event] = [group for group in groups if group["hooks"]]
+        if not events[event]:
+            del events[event]
+    return {key: value for key, value in {**settings, "hooks": events}.items() if key != "hooks" or events}
 
 
 def parse_settings(text: str) -> Any:
@@ -9234,7 +9257,7 @@ def write_all(files: dict[str, Json]) -> list[str]:
                 put_file(path, new)
                 undo.callback(partial(remove, os.path.realpath(path)) if was is None else partial(put_file, path, was))
             undo.pop_all()
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         for name, ours in files.items():
             print(f"Merge this into {name}:", merged_text(name, ours, ""), sep="\n")
         raise Failure(f"no file was changed, since {path} cannot be: {one_line(error)}") from None

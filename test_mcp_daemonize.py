@@ -1087,6 +1087,10 @@ class ErrorShapeTest(unittest.TestCase):
             with self.subTest(head):
                 self.assertEqual(errors_in(f"{head}\n{library}\n{own}\n"), [(1, [head, "...", *own.split("\n")])])
 
+    def test_a_gem_and_its_version_are_no_runners_prefix(self):
+        frames = [f"{gem} (6.1.7) lib/{gem}/{part}.rb:1:in `call'" for gem in ("rack", "puma") for part in "abcd"]
+        self.assertEqual(errors_in("\n".join(["NameError: x", *frames, ""])), [(1, ["NameError: x", "..."])])
+
     def test_deep_indents_are_no_trouble(self):
         self.assertEqual(errors_in("".join(f"{number:999}\n" for number in range(1000))), [])
 
@@ -2383,7 +2387,7 @@ class DownAndBusyTest(StoryTest):
         death = "0.1 tests.say Error: cannot load vite.config.ts ; 0.2 tests.exit 1"
         self.edit("vite.config.ts", death, broken("tests")).shows("down (exit code 1)", "1: Error: cannot load")
         self.edit("a.ts", "0.1 types.say Found 0 errors.", broken("tests")).shows("1: Error: cannot load")
-        self.edit("vite.config.ts", "", broken("tests")).shows("Restart it, or stop it")
+        self.edit("vite.config.ts", "", broken("tests")).shows("since before the latest edit. Restart it")
         self.world.call("stop", "tests")
         self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED).lacks("tests")
 
@@ -2738,6 +2742,17 @@ class ChecksTest(StoryTest):
         self.assertFails(self.world.call("restart", "d", url="/proxy"), "failed to start")
         self.assertTrue(5 < self.sent("/proxy") < 15, "the pauses must grow")
 
+    def test_the_error_that_names_an_edited_file_comes_first(self):
+        self.request("/a")
+        causes = "0 serve /a 500 NameError: no path\n    at f (view.js:1:1) ; 0 serve / 500 TypeError: b\n    at g (a.py:1:1)"
+        self.assertIn("TypeError", self.edit("a.py", f"{RELOAD} ; {causes}", broken("d")).texts[0])
+
+    def test_a_start_folds_the_many_lines_that_its_url_printed(self):
+        rendering = "\n".join(f"Rendered part {letter}" for letter in "abcdefg")
+        reply = self.world.start("e", boot=f"0 serve / 200 {rendering} ; 0 listen 81", url="/")
+        self.assertOk(reply.lacks("Rendered"), "Daemon started", "[lines 1-7: printed for this request]")
+        self.assertNotRegex(self.world.call("list"), r"e\[.*unshown")
+
     def test_a_request_lets_edits_take_effect_and_shows_every_daemons_errors(self):
         self.world.start("db", "postgres", "0 listen 5433", port=5433)
         self.world.save("a.py")
@@ -2819,13 +2834,15 @@ class PagesTest(StoryTest):
         self.edit("a.css", "", SETTLED)
         self.edit("a.ts", "", SETTLED, client=self.world.client(browser="none")).shows("no browser ran it")
 
-    def test_a_verdict_loads_the_starts_page_and_the_latest_two_others(self):
+    def test_a_verdict_loads_every_page_that_was_named_until_one_fails(self):
         for path in ("/a", "/b", "/c"):
             self.world.scripts[path] = []
             self.request(path)
+        self.edit("a.ts", "", SETTLED).shows("/, /a, /b and /c render in a browser")
         self.world.loads.clear()
-        self.edit("a.ts", "", SETTLED).shows("GET /a 200 (no browser ran it)", "/ and /b and /c render")
-        self.assertEqual(sorted(self.world.loads), ["/", "/b", "/c"])
+        self.edit("a.ts", "0 page /a throws TypeError: no cart", broken("d")).shows("/a fails")
+        self.assertEqual(self.world.loads, ["/c", "/b", "/a"])
+        self.edit("a.ts", "0 page /a ; 0 page / throws TypeError: no menu", broken("d")).shows("/ fails")
 
     def test_a_file_that_a_page_fetched_is_loaded_but_not_a_servers_own_of_that_name(self):
         self.new_world()
