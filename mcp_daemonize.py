@@ -777,7 +777,8 @@ LEAD_IN = (  # what is said before the message: where it is, which test, or the 
     r"(?!http)(?:\w:\\.*|[^\s/\\:]*[/\\:]\S*)(?:\.\w+|:\d+)$|\s*\d+\) |\s+\w+_test\.go:\d+: |\s*\d+ \|( |$)"
 )
 LIBRARY = (
-    r"(?:site|dist)-packages|[/\\]lib[/\\](?:python3|ruby)|\\Lib\\|<frozen |node_modules|\bnode:|/gems/|<internal:"
+    r"(?:site|dist)-packages|[/\\]lib[/\\](?:python3|ruby)|\\Lib\\|<frozen |\.pyx\"|node_modules|\bnode:|/gems/"
+    r"|<internal:"
     r"|^\s*[\w-]+ \([\d.]+\) lib/|/go[\d./-]*(?:libexec)?/src/\w+/|/pkg/mod/|/rustc/|\.cargo/|[/\\]vendor[/\\]"
     r"|\((?:<anonymous>|index \d+)\)|at (?:Microsoft|System)\.|\((?:elixir|stdlib|phoenix|plug|ecto|bandit)\w* [\d.]+\)"
     r"|at (?:[\w.]+/+)?(?:javax?|jdk|sun|jakarta|kotlin|org\.(?:springframework|apache|junit|eclipse|hibernate))\."
@@ -1757,6 +1758,7 @@ class Output:
         """Record how a request to this daemon went, whoever made it. A redirect or a refusal tells nothing."""
         if status >= 500:
             put_newest(self.failing, f"{method} {path}", time.monotonic(), MAX_PATHS)
+            self.book.note_first_sight(hash(f"{method} {path}"), time.monotonic())
         elif status < 300 or status == 304:
             self.failing.pop(f"{method} {path}", None)
             put_newest(self.served, path, time.monotonic(), MAX_PATHS)
@@ -3854,6 +3856,7 @@ class Page:
         self.remarks: dict[str, None] = {}  # what decides nothing: a plain console.error, a fetch's 4xx, a dialog
         self.blocked: set[str] = set()  # the outside hosts from which it wanted code or data
         self.files: set[str] = set()  # the paths that it fetched from our daemons
+        self.refused: set[str] = set()  # and those to which they gave a 4xx
         self.path = ""  # where it ended up
         self.text = ""
         self.value = ""  # of the script
@@ -4189,6 +4192,8 @@ class Tab:
             self.page.fail(PageError(line, is_of_server=True))
         elif kind in (*DATA_REQUESTS, "Document") and status >= 400:
             self.page.remark(line)
+            if self.is_ours(url):
+                self.page.refused.add(unquote(urlsplit(url).path))
 
     def note_failure(self, request: tuple[str, str, str], reason: str) -> None:
         """Judge a request of the page's that got no answer."""
@@ -4304,6 +4309,7 @@ class Exchange:
         self.scripted: Page | None = None  # and as the script left it
         self.crashes: list[PageError] = []  # the errors of the load that are failures
         self.script_crashes: list[PageError] = []  # and those that the app raised under the script
+        self.lost: set[str] = set()  # the paths that the page fetched the last time, and is now refused
         self.suspect_hosts: set[str] = set()  # blocked ones, which may explain the load's errors
 
     @property
@@ -4357,6 +4363,8 @@ class Check:
         status = exchange.status
         if exchange.page and not exchange.page.problem:
             self.has_crashed = bool(exchange.crashes)
+            if earlier and earlier.page:
+                exchange.lost = (exchange.page.refused - exchange.page.files) & earlier.page.files
         if exchange.has_failed:
             self.failed_with = exchange.answer.status or self.failed_with
             self.lapsed_at = NEVER
@@ -4658,6 +4666,11 @@ class Daemon:
         """Whether it has ended badly by itself."""
         never_served = self.ports.is_owed and not (self.running or self.ports.held)
         return not self.stop_asked and (bool(self.end.code) or self.end.keeper_lost or never_served)
+
+    def has_crashed(self) -> bool:
+        """Whether an error that stands, even one that was shown, explains why it does not serve."""
+        errors = filter(self.output.is_unresolved, self.output.current_errors(self.after))
+        return any(not (self.ports.held and self.output.may_be_lived_with(error)) for error in errors)
 
     def handle(self, event: Event) -> Event:
         """Take in a chunk of output or one `Event`. Returns the part of a chunk that must wait for its turn."""
@@ -5295,14 +5308,9 @@ class Wait:
         is_at_rest = self.has_lasted(ERROR_SILENCE) and self.is_idle_for(ERROR_SILENCE) and not self.is_reloading()
         return Outcome.ERRORS if is_at_rest and self.new_errors() else None
 
-    def has_crashed(self) -> bool:
-        """Whether an error that stands, even one that was shown, explains why it does not serve."""
-        errors = filter(self.output.is_unresolved, self.output.current_errors(self.daemon.after))
-        return any(not (self.daemon.ports.held and self.output.may_be_lived_with(error)) for error in errors)
-
     def closed_port(self) -> Outcome | None:
         """It will not come to listen on `self.port`: it has crashed, or has settled while another has the port."""
-        if (self.has_settled or not (self.is_start or self.expects_more())) and self.has_crashed():
+        if (self.has_settled or not (self.is_start or self.expects_more())) and self.daemon.has_crashed():
             return Outcome.ERRORS
         is_taken = self.poll.survey.on(self.port) and (self.exchange or self.open_ports())
         if self.has_settled and self.has_idled_for(ERROR_SILENCE):
@@ -5312,7 +5320,7 @@ class Wait:
 
     def silent_server(self, sent_at: float) -> Outcome | None:
         """It will not answer. A reloader holds the port of an app that has crashed, and nobody accepts."""
-        if self.has_settled and self.has_idled_for(CRASHED_TIMEOUT if self.has_crashed() else self.patience):
+        if self.has_settled and self.has_idled_for(CRASHED_TIMEOUT if self.daemon.has_crashed() else self.patience):
             return Outcome.BAD_ANSWER
         return self.failed_build() if not self.has_settled and self.loop.reached(sent_at + ERROR_SILENCE) else None
 
@@ -5744,6 +5752,11 @@ class Reach:
         """Whether it has given a 2xx since then, on any path or on that route."""
         return any(at > since and (not route or route.has(path)) for path, at in self.daemon.output.served.items())
 
+    def failed_requests(self) -> dict[str, float]:
+        """The requests that are no checks, and have given a 5xx and no 2xx since; each with its time."""
+        checks = {f"{x.request.method} {x.request.url.bare_path}" for x in self.daemon.checks}
+        return {request: at for request, at in self.daemon.output.failing.items() if request not in checks}
+
     def has_rebuilt(self, since: float) -> bool:
         """Whether it has begun a round since then. What a site prints at a save is none, unless it restarts."""
         activity = self.activity
@@ -5869,7 +5882,7 @@ class CheckRun:
         self.cursor = cursor
         self.cookies = cookies  # of the client that asks, for the checks that we add
         self.browser = browser
-        self.has_crash = False  # whether a page has failed in this run, which makes the others' slow loads needless
+        self.has_crash = False  # whether a page has failed, or met a broken server: the other slow loads can then wait
 
     def run(self, deadline: float, may_lint: bool) -> Steps[bool]:
         """Returns whether there was time for all."""
@@ -5968,10 +5981,12 @@ class CheckRun:
         wait.may_retry = check.is_of_start and self.daemon.started_at > self.poll.began  # as at any start
         with suppress(GiveUp):
             yield from wait.await_answer(exchange)
-        self.has_crash |= bool(exchange.crashes)
+        if exchange.page:
+            servers = (daemon for daemon in self.poll.registry.daemons.values() if daemon.running and daemon.is_server)
+            self.has_crash |= bool(exchange.crashes) or any(map(Daemon.has_crashed, servers))
         if not self.daemon.stop_asked:
             check.record(exchange)
-        return exchange.answer.problem != "no answer" or not wait.has_crashed()
+        return exchange.answer.problem != "no answer" or not wait.daemon.has_crashed()
 
     def lint(self, check: Check) -> Steps[Exchange]:
         """Run a check's command. Its exit code stands for a status, and its output for a body."""
@@ -6015,12 +6030,13 @@ class UncheckedReason(Enum):
     SOME_TESTS = 8  # a test that failed has not been run again
     UNREPEATED = 9  # a request that is no check has failed
     LAPSED = 10  # a check that passed gives a redirect or a 4xx
-    HIDDEN_FAILURE = 11  # a check that failed stops at a login
-    NOT_COMPILED = 12  # it answered the request for a module with something else
-    NO_BROWSER = 13  # none ran a page's scripts
-    BLOCKED_HOST = 14  # a page failed, perhaps for lack of an outside host
-    UNSEARCHED = 15  # lines went by too fast
-    UNSEEN = 16  # the look for edits did not finish
+    LOST_FETCH = 11  # so does a request that a page makes
+    HIDDEN_FAILURE = 12  # a check that failed stops at a login
+    NOT_COMPILED = 13  # it answered the request for a module with something else
+    NO_BROWSER = 14  # none ran a page's scripts
+    BLOCKED_HOST = 15  # a page failed, perhaps for lack of an outside host
+    UNSEARCHED = 16  # lines went by too fast
+    UNSEEN = 17  # the look for edits did not finish
 
 
 class Doubt(NamedTuple):
@@ -6048,6 +6064,9 @@ class Faults:
         self.checks = {x: x.latest for x in daemon.checks if is_live and x.latest and self.has_failed(x, x.latest)}
         counted = {*self.new, *self.old, *self.events, *(error for x in self.checks.values() for error in x.errors)}
         self.unshown = [error for error in unshown if error in counted or daemon.is_job]  # for notices and the list
+        # Of the other requests, those that have failed since the edit. Like events, they count once.
+        since = max(self.activity.saves[-1], cursor.judged_at, daemon.started_at)
+        self.requests = [name for name, at in self.reach.failed_requests().items() if is_live and at > since]
         self.keeps_restarting = is_live and self.activity.keeps_restarting()
         port = daemon.asked.get("port", 0)
         has_held = port in daemon.ports.held or daemon.ports.accepted
@@ -6068,6 +6087,7 @@ class Faults:
             *(crash.identity for x in exchanges for crash in x.crashes),
             *(x.identity for x in exchanges if not x.crashes),
             *(hash(name) for name, holds in states.items() if holds),
+            *map(hash, self.requests),
         }
 
     def standing(self) -> list[Error]:
@@ -6136,7 +6156,9 @@ class Faults:
         logged = [error for latest in files or self.checks.values() for error in latest.errors]  # a page repeats those
         fresh = [*self.new, *(error for error in logged if error.at > self.activity.saves[-1]), *self.events]
         causes = [error for error in fresh if not error.is_bare_status] or ([] if self.old else [*logged, *fresh])
-        distinct = {re.sub(r"\b0x\w+", "", error.headline.message): error for error in causes}.values()
+        distinct = {
+            re.sub(r"\b0x\w+|^.*?(?=\b\w*Error: )", "", error.headline.message): error for error in causes
+        }.values()
         # One that names an edited file is likely to have caused the others.
         edited = self.reach.edits.after(self.cursor.looked_at).keys()
         return sorted(distinct, key=lambda error: edited.isdisjoint(self.reach.named_files(error)))
@@ -6250,6 +6272,8 @@ class Review:
                     yield Doubt(UncheckedReason.HIDDEN_FAILURE, check=check)
                 elif check.lapsed_at > self.cursor.judged_at:
                     yield Doubt(UncheckedReason.LAPSED, check=check)
+            elif latest.lost and latest.at > self.cursor.judged_at:
+                yield Doubt(UncheckedReason.LOST_FETCH, subject=", ".join(sorted(latest.lost)), check=check)
             elif latest.suspect_hosts:
                 yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
             elif latest.page and latest.page.problem and (has_new_scripts or check.has_crashed):
@@ -6274,10 +6298,9 @@ class Review:
 
     def unrepeated_requests(self) -> Iterator[Doubt]:
         """The failed requests that are no checks. Each counts until the verdict on the first edit that follows it."""
-        checks = {f"{x.request.method} {x.request.url.bare_path}" for x in self.daemon.checks}
-        for request, at in self.output.failing.items():
+        for request, at in self.reach.failed_requests().items():
             saved_at = next((save for save in self.activity.saves if save > at), NEVER)
-            if request not in checks and self.cursor.looked_at < saved_at:
+            if self.cursor.looked_at < saved_at:
                 yield Doubt(UncheckedReason.UNREPEATED, subject=request)
         failed_at = self.nameless_failure()
         saved_at = next((save for save in self.activity.saves if save > failed_at), -NEVER)
@@ -7367,6 +7390,7 @@ DOUBTS = {  # each is the rest of a sentence about the daemon
     UncheckedReason.HIDDEN_FAILURE: (
         "{request} failed with {before}, and now {now}: request it logged in, or with repeat: false to drop it"
     ),
+    UncheckedReason.LOST_FETCH: "{path} used to fetch {subject}, and now gets a 4xx for it",
     UncheckedReason.NOT_COMPILED: "did not compile {file} when asked",
     UncheckedReason.NO_BROWSER: "no browser ran the scripts of {path}: {subject}",
     UncheckedReason.BLOCKED_HOST: "{path} fails in a browser, " + blocked_remark("{subject}"),
@@ -7478,6 +7502,8 @@ def state_faults(faults: Faults) -> Iterator[str]:
         yield f"it {KEEPS_RESTARTING}"
     if faults.closed_port:
         yield f"it no longer listens on port {faults.closed_port}"
+    if faults.requests:
+        yield f"{one_line(', '.join(faults.requests))} failed"
 
 
 def reaction(review: Review) -> str:
@@ -7603,7 +7629,9 @@ def review_part(review: Review, is_told: bool, names_passes: bool, room: int) ->
     evidence = evidence[: bisect(list(accumulate(len(line.encode()) + 1 for line in evidence)), room // 2)]
     room = max(room - reply_bytes([daemon.name, *said, *evidence]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
     rows = error_rows(faults, room) if faults else news_rows(review)
-    if faults and not (rows or evidence or daemon.end.restart_failure):  # no shape matched, so its last lines must do
+    if faults and not (
+        rows or evidence or daemon.end.restart_failure or faults.requests
+    ):  # no shape matched, so its last lines must do
         after = daemon.after if is_told else review.cursor.after
         rows = list(excerpt(daemon, max(after, daemon.last - FEW_LINES), room, FEW_LINES).rows)
     if is_told:  # one line is enough of a reminder
@@ -7937,12 +7965,13 @@ class Tools:
         return (yield from self.report(wait, f"{success}: {status(wait)}", failure, after, *notes))
 
     def keep_as_check(self, wait: Wait) -> None:
-        """Make a wait's request a check, with how it has gone. One that never reached the daemon is no new check."""
+        """Make a wait's request a check, with how it has gone. With no status, only if a crash explains that."""
         exchange = wait.exchange
         checks = wait.daemon.checks
         if exchange and wait.goal in ("", "an answer") and not wait.daemon.stop_asked:
-            is_known = exchange.request.key in checks.requests
-            if exchange.answer.status or is_known or (exchange.errors and exchange.answer.problem == "hung up"):
+            is_down = wait.daemon.has_crashed() or wait.daemon.failed or exchange.errors
+            is_its_port = not exchange.request.url.port or wait.port in wait.daemon.ports.held
+            if exchange.answer.status or exchange.request.key in checks.requests or (is_down and is_its_port):
                 check = checks.add(exchange.request, self.cookies, wait.is_start)
                 if (
                     check.latest
@@ -8304,7 +8333,7 @@ TOOLS = {
         Tools.wait,
         (),
         ("name", *CONDITIONS, "since"),
-        "After edits, call with no arguments, instead of sleeping: waits until all daemons settle, repeats their checks"
+        "After an edit, call with no arguments, instead of sleeping: waits until all daemons settle, reruns the checks"
         " (each start's url and your requests), and says if those pass. With name, waits for that one's conditions.",
         only_repeats=True,
         is_in_the_loop=True,

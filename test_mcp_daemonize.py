@@ -535,7 +535,8 @@ class FakeTree:
     def page(self, words):
         """`PATH [FINDING|FINDING...]`: that path is a page with scripts, in which a browser finds those.
 
-        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `lacks HOST` or `leaves PATH`.
+        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `misses PATH` (with a 4xx), `lacks HOST`
+        or `leaves PATH`.
         """
         path, _, findings = words.partition(" ")
         self.scripts[path] = [finding.split(" ", 1) for finding in findings.split("|") if finding]
@@ -623,6 +624,8 @@ class World:
         for kind, text in () if page.problem else self.scripts[path]:
             if kind in ("throws", "catches"):
                 page.fail(module.PageError(text, is_caught=kind == "catches"))
+            elif kind == "misses":
+                page.refused.add(text)
             elif kind == "leaves":
                 page.path = text
             else:
@@ -2654,7 +2657,8 @@ class FailedRequestsTest(StoryTest):
         self.world.save("a.py")
         self.world.play(f"{RELOAD} ; 0.1 serve /cart 500 KeyError: pear", 1)
         self.assertFails(self.request("/cart", method="POST"), "POST /cart: 500", "KeyError: pear")
-        self.assertEqual(self.wait().shows("POST /cart failed earlier").verdict, unchecked("d"))
+        self.assertEqual(self.wait().shows("POST /cart failed").verdict, broken("d"))
+        self.edit("a.py", RELOAD, unchecked("d")).shows("POST /cart failed earlier")
         self.assertEqual(self.world.requests.count("80/cart"), 1)
 
 
@@ -2742,9 +2746,16 @@ class ChecksTest(StoryTest):
         self.assertFails(self.world.call("restart", "d", url="/proxy"), "failed to start")
         self.assertTrue(5 < self.sent("/proxy") < 15, "the pauses must grow")
 
+    def test_a_request_that_a_crash_left_unanswered_is_a_check_too(self):
+        self.world.save("a.py")
+        self.world.play(f"0.1 say Reloading...\n{TRACEBACK} ; 0 serve /new 0", 1)
+        self.assertFails(self.request("/new"), "GET /new: no answer", "pear")
+        self.edit("a.py", f"{RELOAD} ; 0 serve /new 500", broken("d")).shows("GET /new 500")
+
     def test_the_error_that_names_an_edited_file_comes_first(self):
         self.request("/a")
-        causes = "0 serve /a 500 NameError: no path\n    at f (view.js:1:1) ; 0 serve / 500 TypeError: b\n    at g (a.py:1:1)"
+        causes = "0 serve /a 500 NameError: no path\n    at f (view.js:1:1)"
+        causes += " ; 0 serve / 500 TypeError: b\n    at g (a.py:1:1)"
         self.assertIn("TypeError", self.edit("a.py", f"{RELOAD} ; {causes}", broken("d")).texts[0])
 
     def test_a_start_folds_the_many_lines_that_its_url_printed(self):
@@ -2813,6 +2824,11 @@ class PagesTest(StoryTest):
         echo = "0 serve / 200 [vite] (client) [Unhandled error] TypeError: no cart\n > f src/a.ts:3:1"
         reply = self.edit("a.ts", f"0 page / throws TypeError: no cart ; {echo}", broken("d")).shows("src/a.ts:3")
         self.assertEqual(reply.count("no cart"), 1)
+
+    def test_a_fetch_that_used_to_succeed_and_is_now_refused_is_not_checked_once(self):
+        self.edit("a.ts", "0 page / fetches /api/me|misses /api/admin", SETTLED)
+        self.edit("a.ts", "0 page / misses /api/me|misses /api/admin", unchecked("d")).shows("used to fetch /api/me,")
+        self.edit("a.ts", "", SETTLED)
 
     def test_a_failure_that_a_blocked_host_may_explain_is_not_checked(self):
         for findings, verdict in (

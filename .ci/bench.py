@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from mcp_daemonize import find_browser
 from test_mcp_daemonize import Lifelines, Server, busy, free_port, py, send_signal
 
 IMPORTS = "import json, subprocess, threading"
@@ -255,6 +256,30 @@ def verdicts():
         report("  and once no call waits", "over 2 s", (cpu_seconds(*pids) - before) * 1000, 0, " ms")
 
 
+def pages():
+    """The verdict on a React page under Vite, as in the matrix's vite-react. `make interop` installs those."""
+    modules = Path(os.environ["TOOLS"], "node", "node_modules")
+    if not (modules.exists() and find_browser(dict(os.environ))):
+        return print("skipped the verdict with a page: it needs a browser, and the packages of make interop")
+    main = 'import {createRoot} from "react-dom/client"\nimport {text} from "./a.js"\n'
+    main += 'createRoot(document.getElementById("root")).render(<p>{text}</p>)\n'
+    with tempfile.TemporaryDirectory() as folder, ready_server() as server:
+        subprocess.run(["sh", "-c", 'cp -al "$0" . 2>/dev/null || cp -a "$0" .', modules], cwd=folder, check=True)
+        Path(folder, "index.html").write_text('<div id="root"></div><script type="module" src="/main.jsx"></script>')
+        Path(folder, "main.jsx").write_text(main)
+        Path(folder, "a.js").write_text("export const text = 0")
+        command = ["node_modules/.bin/vite", "--port", str(free_port())]
+        server.call("start", command=command, workdir=folder, url="/")
+        samples, replies = [], []
+        for number in range(1, 10):
+            Path(folder, "a.js").write_text(f"export const text = {number}")
+            time.sleep(1)  # as in the matrix: a model's call does not come at once
+            samples.append(timed(lambda: replies.append(server.call("wait", None))) * 1000)
+            assert "All settled" in replies[-1] and "renders in a browser" in replies[-1], replies[-1]
+        report("a verdict with one page", "median", median(samples), 3000, " ms")
+        server.call("stop")
+
+
 def edits():
     """What the look for edits adds to a wait, with ten daemons in one project."""
 
@@ -263,7 +288,8 @@ def edits():
             for number in range(10):
                 server.call("start", str(number), command=["sleep", "99"], workdir=folder, timeout=0)
             replies = []
-            return median(timed(lambda: replies.append(server.call("wait", None))) for _ in range(4)), replies[-1]
+            seconds = median(timed(lambda: replies.append(server.call("wait", None))) for _ in range(5))
+            return seconds, replies[-1]
 
     with tempfile.TemporaryDirectory() as folder:
         baseline = wait_in(folder)[0]
@@ -277,6 +303,15 @@ def edits():
             report(
                 f"the look for edits, {count:,} files", "added to a wait", (seconds - baseline) * 1000, target, " ms"
             )
+    with tempfile.TemporaryDirectory() as folder, ready_server() as server:
+        for number in range(200_000):
+            Path(folder, f"{number}.ts").touch()
+        server.sync()
+        rest = mib(server.process.pid, "VmRSS")
+        server.call("start", command=["sleep", "99"], workdir=folder, timeout=3)
+        seconds = median(timed(lambda: server.call("wait", None)) for _ in range(3))
+        report("  as many in one folder", "added to a wait", (seconds - baseline) * 1000, 2000, " ms")
+        report("  and their memory", "above rest", mib(server.process.pid, "VmHWM") - rest, 40, " MiB")
 
 
 def list_under_flood():
@@ -350,6 +385,7 @@ if __name__ == "__main__":
         start_to_ready,
         wait_latency,
         verdicts,
+        pages,
         edits,
         list_under_flood,
         memory,

@@ -69,9 +69,7 @@ def answer_dialogs(host):
     for _ in range(8):
         until(lambda: False, 3)
         screen = host.screen()
-        if "Trust all" in screen:
-            host.tmux("send-keys", "Down", "Enter")
-        elif "trust this folder" in screen.lower() and host.name == "claude-code":
+        if "Trust all" in screen or ("trust this folder" in screen.lower() and host.name == "claude-code"):
             host.tmux("send-keys", "Down", "Enter")
         elif "New MCP server" in screen:
             host.tmux("send-keys", "Up", "Enter")
@@ -83,7 +81,9 @@ def spares_the_person(name):
     """Three turns of one chat: a start; a wait, unasked, after the person has broken the page; a crash of its own."""
     host = set_up(name, "person")
     if name == "codex":
-        host.open("--no-daemon", "-c", 'mcp_servers.daemonize.tools.daemonize_start.approval_mode="approve"')
+        with (host.project / ".codex/config.toml").open("a") as config:
+            print('tools.daemonize_start.approval_mode = "approve"', file=config)
+        host.open("--no-daemon")
     else:
         host.open("--permission-mode", "manual", "--allowedTools", "mcp__daemonize__daemonize_start")
     answer_dialogs(host)
