@@ -30,6 +30,10 @@ and the list, the notices, a named wait and the hook read the same. Five laws de
 4. What we could not see or do is no success.
 5. One wait restarts a daemon at most once, and sends each check at most once.
 
+A request whose answer is a page with scripts is loaded in a real browser too (`Browser`). All that we
+know of particular dev servers is the table `FRAMEWORKS`, and a new one is a row there. Whatever leaves
+over MCP first passes `Tools.masked`.
+
 Glossary
 --------
 daemon     a command that we run under a name. Each start or restart of it is a run
@@ -42,6 +46,7 @@ server     a daemon with a port
 checker    a daemon with no port that watches files (tsc --watch), or a job: one that runs to its end
 worker     any other daemon
 site       a program that loads the app's code on request (Vite, Rails), so only a request tests an edit
+project    a daemon's repository, or else its workdir, less what git would ignore
 edit       a change to a file of the project. A save is the time of one
 burst      what a program prints without a pause
 round      one rebuild or reload of one program. The start is the first
@@ -50,7 +55,10 @@ settled    the tree is idle, and has printed nothing but routine for half a seco
 sure       said of an error that can decide something. Others are only possible, and merely shown
 stands     said of an error of the current round (`Output.is_unresolved`)
 event      a sure error that no round caused, such as a request's. It is told once
-check      a request that the verdict sends again after each edit
+exchange   one request of ours, with its answer, what it made the daemon log, and what the browser found
+check      a request that the verdict sends again after each edit, or a way to compile one edited file
+lapse      a check that passed, or failed, now gives a redirect or a 4xx
+doubt      a reason why a daemon is not checked
 cursor     how far one client has been told of one log
 
 What acts on the machine
@@ -58,14 +66,18 @@ What acts on the machine
 
 For an auditor, these are the only sections that act on the machine:
 
-    Keeper          starts the daemon and `ps`, and sends the signals
+    Keeper          starts the daemon and `ps`, and sends the signals. Makes and removes the browser's profile
     Process trees   starts keepers and `lsof`; on Windows, starts and ends the daemon. Asks the kernel who listens
-    Probes          connects to a daemon's own port for `url`, and lists source files
+    HTTP            sends a request to a daemon's own port
+    Edits           runs `git ls-files`, lists the project's files, and reads those that have changed
+    Secrets         reads .env files, to know what to mask
+    Browser         starts Chrome, Edge or Chromium, with a new profile in the temporary folder, and runs pages and
+                    the agent's script in it. It reaches loopback only, unless --browser-host allows more
     Daemons         writes files, under --log-dir alone
-    Tools           starts a daemon again during a wait, if its start asked for restart_on_edit
+    Checking        repeats requests after an edit, and runs `ruby -c` or `php -l` on edited files
+    Tools           starts a daemon again during a wait or a request, if its start asked for restart_on_edit
     Sharing         under --share alone: starts the holder, and makes its Unix socket and a lock file in /tmp
-    Set-up          for --setup alone: writes .mcp.json and .claude/settings.json, or .codex/config.toml and
-                    .codex/hooks.json, in the current folder
+    Set-up          for --setup alone: writes the host's files in the current folder
     Command line    for --check: starts this program again, and makes an empty temporary folder
 """
 
@@ -8052,7 +8064,7 @@ class Tools:
         return request_report(self.reply(daemon), wait, exchange, totals, *notes)
 
     def restart_edited(self, daemons: Iterable[Daemon], deadline: float) -> Steps[None]:
-        """Restart those of these daemons that asked for restart_on_edit, and may use a file that has been edited."""
+        """Restart those of these daemons that asked for restart_on_edit, and may use a file that was edited."""
 
         def restart(name: str) -> Steps[None]:
             old = self.find_own(name, "restart")

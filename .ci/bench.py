@@ -248,8 +248,12 @@ def verdicts():
             start(server, [*threads, shlex.join([*threads, "exec sleep 99"])], str(number), timeout=0.2)
         pids = [server.process.pid]
         before = cpu_seconds(*pids)
-        seconds = timed(lambda: [server.call("wait", None) for _ in range(5)])
-        report("watching ten daemons", "of one core", (cpu_seconds(*pids) - before) / seconds * 100, 5, " %")
+        edited = Path(EMPTY.name, "a.js")
+        seconds = timed(lambda: [(edited.write_text(str(n)), server.call("wait", None)) for n in range(5)])
+        edited.unlink()
+        report(
+            "watching ten daemons after an edit", "of one core", (cpu_seconds(*pids) - before) / seconds * 100, 5, " %"
+        )
         time.sleep(0.3)
         before = cpu_seconds(*pids)
         time.sleep(2)
