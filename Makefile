@@ -3,7 +3,7 @@ PYTHON ?= python3
 export TOOLS ?= $(HOME)/.cache/mcp-daemonize
 RUFF = $(TOOLS)/lint/bin/ruff --config .ci/ruff.toml
 
-.PHONY: help test test-portable test-windows lint interop bench
+.PHONY: help test test-portable test-windows lint interop hosts bench
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
@@ -30,6 +30,9 @@ interop: ## official clients, the MCP schemas, real dev servers, recorded logs, 
 	.ci/install interop
 	.ci/install browser
 	PYTHONPATH=. $(TOOLS)/interop/bin/python -m unittest discover -v -s .ci/interop
+
+hosts: ## set-up and the hooks in real agent hosts; needs ../shared and HOSTS_ROOT
+	$(PYTHON) -B .ci/hosts.py
 
 bench: ## measure speed and memory against their targets
 	PYTHONPATH=. $(PYTHON) .ci/bench.py
