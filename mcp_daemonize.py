@@ -4380,7 +4380,8 @@ class Check:
         if exchange.has_failed:
             self.failed_with = exchange.answer.status or self.failed_with
             self.lapsed_at = NEVER
-            if earlier and all(error.is_bare_status for error in exchange.errors) and status == earlier.status:
+            has_no_cause = exchange.answer.is_bad and all(error.is_bare_status for error in exchange.errors)
+            if earlier and has_no_cause and status == earlier.status:
                 exchange.errors = earlier.errors or exchange.errors  # a cause may be logged only once
         elif status >= 300 and status != self.usual and (self.failed_with or 0 < self.usual < 300):
             if not earlier or status != earlier.status:
@@ -5663,7 +5664,8 @@ class Wait:
             exchange.answer = Answer(problem="no answer")  # we cannot tell that the port is closed
         output.answered.append(range(self.sent_after + 1, output.log.total + 1))
         errors = [error for error in self.logged_errors() if not output.activity.is_routine(error.headline.text)]
-        exchange.errors = [error for error in errors if exchange.crashes or not output.is_echo(error)]
+        # The browser decides what is a crash. A framework's copy of one is kept only for the place that it adds.
+        exchange.errors = [x for x in errors if not output.is_echo(x) or (exchange.crashes and x.first < x.last)]
         if exchange.has_failed:
             output.book.note_first_sight(exchange.identity, exchange.at)
         if status and exchange.is_of_app:
@@ -7243,7 +7245,7 @@ def outcome_of(answer: Answer) -> str:
 
 def crash_lines(crashes: Iterable[PageError], logged: Iterable[Error]) -> list[str]:
     """A page's errors with their frames, but for those that the daemon has logged too, often with a better place."""
-    text = "\n".join(error.text for error in logged)
+    text = "\n".join(error.text for error in logged if error.first < error.last)
     distinct = {crash.message: crash for crash in crashes if crash.message.split(": ", 1)[-1][:60] not in text}
     texts = ("\n  ".join([crash.message, *crash.frames]) for crash in islice(distinct.values(), FEW_NAMES - 2))
     return [line for text in texts for line in quoted(text, MAX_DETAIL_BYTES)]

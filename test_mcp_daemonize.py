@@ -2824,6 +2824,9 @@ class PagesTest(StoryTest):
         echo = "0 serve / 200 [vite] (client) [Unhandled error] TypeError: no cart\n > f src/a.ts:3:1"
         reply = self.edit("a.ts", f"0 page / throws TypeError: no cart ; {echo}", broken("d")).shows("src/a.ts:3")
         self.assertEqual(reply.count("no cart"), 1)
+        placeless = "0 serve / 200 [vite] (client) [Unhandled error] SyntaxError: no export"
+        reply = self.edit("a.ts", f"0 page / throws SyntaxError: no export ; {placeless}", broken("d"))
+        reply.shows("  | SyntaxError: no export").lacks("no cart|Unhandled")
 
     def test_a_fetch_that_used_to_succeed_and_is_now_refused_is_not_checked_once(self):
         self.edit("a.ts", "0 page / fetches /api/me|misses /api/admin", SETTLED)
