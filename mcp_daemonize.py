@@ -9,15 +9,16 @@ It needs Python 3.8 and nothing else. Try it with `python3 mcp_daemonize.py --ch
 Theory of operation
 -------------------
 Each section below has one job and uses only those above it. Threads only block, and hand over what
-they get: all state lives on the main thread and needs no lock. Each call is a generator that yields
-whenever it has to wait, and `Loop` resumes them all after every event.
+they get, so the daemons' state lives on the main thread and needs no lock. Each call is a generator that
+yields whenever it has to wait, and `Loop` resumes them all whenever anything happens.
 
 Output goes into a `Log` as raw lines. `Output` cleans each line once and gives it a shape from
 `SHAPE_TABLE`. From the shapes, `ErrorBook` puts errors together and `Activity` finds the rebuilds.
 
-A `Wait` meets a call's conditions in turn. A start has failed if the daemon ends, if a condition times
-out, if it logs an error and goes quiet before a condition holds, if the line that matched is itself
-the error, or if it opens a port and its last output is a trace (see `Wait.await_start`).
+A `Wait` meets a call's conditions in turn. A start has failed if the daemon ends, or if a condition is
+not met: time is up, or it has gone quiet after an error, at a question, or with its port in other hands.
+It has also failed if its url gives a 5xx, if the line that matched is itself the error, or if it opens a
+port and its last output is a trace. `Outcome` lists these.
 
 The wait with no name gives the verdict. It finds the edited files, restarts the daemons that asked for
 that, lets all of them settle, and runs their checks. `Review` alone then says what state each is in,
@@ -25,13 +26,15 @@ and the list, the notices, a named wait and the hook read the same. Five laws de
 
 1. A success needs evidence that is newer than the edit.
 2. A failure stands until there is such evidence against it. So an error still counts after an unrelated
-   edit: only its program's next round retires it, and only a 2xx retires a failed request.
+   edit: only its program's next round retires it, and only a 2xx retires a failed check. What we cannot
+   run again (a job, a request that is no check) is told once.
 3. A checker vouches for no server.
 4. What we could not see or do is no success.
-5. One wait restarts a daemon at most once, and sends each check at most once.
+5. One wait restarts a daemon at most once, and sends each check at most once. Only a server that we have
+   just started is asked again after 502 to 504.
 
-A request whose answer is a page with scripts is loaded in a real browser too (`Browser`). All that we
-know of particular dev servers is the table `FRAMEWORKS`, and a new one is a row there. Whatever leaves
+A request whose answer is a page with scripts is loaded in a real browser too (`Browser`). What a dev
+server loads on request is in the table `FRAMEWORKS`, and a new one is a row there. Whatever leaves
 over MCP first passes `Tools.masked`.
 
 Glossary
@@ -53,7 +56,7 @@ round      one rebuild or reload of one program. The start is the first
 routine    said of a line that comes steadily, such as a heartbeat. It breaks no silence
 settled    the tree is idle, and has printed nothing but routine for half a second
 sure       said of an error that can decide something. Others are only possible, and merely shown
-stands     said of an error of the current round (`Output.is_unresolved`)
+stands     said of an error of the current round, which is unresolved (`Output.is_unresolved`)
 event      a sure error that no round caused, such as a request's. It is told once
 exchange   one request of ours, with its answer, what it made the daemon log, and what the browser found
 check      a request that the verdict sends again after each edit, or a way to compile one edited file
@@ -160,6 +163,8 @@ BANNER_LINES = 500  # of a run, in which a program says what it is and where it 
 MAX_REPEATING_LINES = 100  # kinds of line whose rhythm we follow
 MAX_BURSTS = 256  # of output, among which a save's round is looked for
 MAX_PATHS = 100  # of a daemon, whose latest status we remember
+MAX_SERVED = 1000  # paths of a daemon whose latest 2xx we remember
+MAX_PAGE_REQUESTS = 1000  # that we follow at once
 MAX_CHECKS = 8  # repeated requests of a daemon, besides its start's url
 MAX_COOKIES = 500  # of one client
 MAX_PAGE_ERRORS = 20  # of one kind that we keep of a page
@@ -967,12 +972,16 @@ def vite_module(path: str, base: str) -> str:
 
 
 class Framework(NamedTuple):
-    """A dev server that loads files on request. The patterns are searched in a file's path from the app's root."""
+    """A dev server that loads files on request.
+
+    The patterns are searched in a file's path from the app's root, and `(?!)` matches nothing. A site gets its
+    checks once it has printed the URL at which it serves.
+    """
 
     name: str
     banner: str  # the line by which it is known
-    language: str  # an ending of the code that it runs
-    on_request: str = ""  # the files that it loads on request; by default all, which makes it a site
+    language: str  # an ending of the code that it runs, as `RUNTIMES` lists it
+    on_request: str = ""  # the files that it loads on request. The empty pattern matches all, and makes it a site
     at_boot: str = "(?!)"  # those of them that it reads only as it starts
     config: str = ""  # a file that marks the app's root, in a repository of several
     # How to have one edited file compiled:
@@ -1040,6 +1049,7 @@ WATCHES = (  # files, by its command or its banner. "Watching queue orders" is a
     r"|dev(?:elopment)?[ -]server(?!\. do not))\b"
     r"|\bwatching(?:\W*$|:? (?:\S*[/*]|\.|\S+\.(?:[jt]sx?|s?css|py|rb|go)\b))"
 )
+SERVES = r"(?i)\blistening\b|\b(?:running|started) (?:on|at) (?:port|http)"
 TEST_RESULT = r"\s*(?:(✖|✔) (.+) \([\d.]+ms\)|(not ok|ok) \d+ - (.+))$"  # of Node's runner, which reruns only some
 RUNS_A_BUILD = r"\b(?:dist|build|out)[/\\]\S*\.[cm]?js\b"  # which another daemon may still be writing
 DEBUGGER_PORT = r"(?i)(?:\bdebugger (?:listening|can attach)|devtools listening|dt_socket).{0,60}?: ?(\d{2,5})\b"
@@ -1144,6 +1154,8 @@ class Activity:
         self.respawned_at = -NEVER  # one of its processes has been replaced since then
         # What its command and its banner say of it:
         self.frameworks: set[Framework] = set()
+        self.watching_programs: set[str] = set()
+        self.serving_programs: set[str] = set()  # under a runner, those that say that they listen
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port; or "debugger"
         self.says_it_watches = False
         self.is_watcher = False  # it says so, or has been seen to reload after an edit
@@ -1169,13 +1181,22 @@ class Activity:
         return self.says_it_watches and not self.has_port
 
     @property
+    def has_plain_server(self) -> bool:
+        """Whether, under a runner, a program listens that has shown no sign of reloading."""
+        return bool(self.serving_programs - {*self.watching_programs, *self.rounds, *self.sites})
+
+    @property
     def is_only_sites(self) -> bool:
         """Whether all of its programs load on request."""
         return bool(self.sites) and all(of_program(self.sites, program) for program in self.last_lines)
 
     def read_banner(self, text: str, program: str = "") -> None:
         """Learn what kind of program this is from its command, or from one of its first lines."""
-        self.says_it_watches |= bool(re.search(WATCHES, text))
+        if re.search(WATCHES, text):
+            self.says_it_watches = True
+            self.watching_programs.add(program)
+        if program and re.search(SERVES, text):
+            self.serving_programs.add(program)
         self.is_watcher |= self.says_it_watches
         self.serves_a_build |= bool(re.search(SERVES_A_BUILD, text))
         self.runs_a_build |= bool(re.search(RUNS_A_BUILD, text))
@@ -1773,7 +1794,7 @@ class Output:
             self.book.note_first_sight(hash(f"{method} {path}"), time.monotonic())
         elif status < 300 or status == 304:
             self.failing.pop(f"{method} {path}", None)
-            put_newest(self.served, path, time.monotonic(), MAX_PATHS)
+            put_newest(self.served, path, time.monotonic(), MAX_SERVED)
 
     def excuse(self, path: str) -> None:
         """Take no 502 to 504 on this path for an error just now: we are asking a server that may not be ready."""
@@ -1963,7 +1984,7 @@ def whole_groups(members: dict[int, Process]) -> list[int]:
 
 
 def report(*words: object) -> None:
-    """Send the server one `Event`."""
+    """Send the server one `TreeEvent`."""
     try:  # noqa: SIM105 (the keeper has no contextlib)
         os.write(0, " ".join(map(str, words)).encode() + b"\n")
     except OSError:
@@ -2141,7 +2162,7 @@ def remove_folder(path: str) -> None:
 def keep(
     spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], stop_timeout: float, profile: str
 ) -> None:
-    """The keeper's life. Its stdin is a socket to the server, on which it also reports: see `Event`.
+    """The keeper's life. Its stdin is a socket to the server, on which it also reports: see `TreeEvent`.
 
     The byte "g" there means go, and "e" end the daemon's input. Any other, the end of file, or a signal means stop.
     `profile` names a browser's folder, which is to exist for just as long as the tree does.
@@ -2351,7 +2372,7 @@ def process_age(started: bytes) -> float:
 #   ["refused", pid]    the system let none of our signals through, so we have given up
 #   ["lost"]            the keeper was killed
 #   ["gone", code?]     always last: the tree is empty and its output has been read
-Event = Any
+TreeEvent = Any
 
 # Runs its arguments, which stay text, with our pipes where Chrome expects them: on descriptors 3 and 4.
 DEBUGGING_PIPE = ("/bin/sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh")
@@ -2434,8 +2455,8 @@ class PosixTree:
         constants = {name: globals()[name] for name in KEEPER_GLOBALS.split()}
         self.orders = (KEEPER_SOURCE, constants, (encoded, ends, stop_timeout, spec.profile))
 
-    def events(self) -> Iterator[Event]:
-        """Yield the tree's output and its `Event`s in order, until it is gone. It blocks."""
+    def events(self) -> Iterator[TreeEvent]:
+        """Yield the tree's output and its `TreeEvent`s in order, until it is gone. It blocks."""
         with suppress(OSError):
             self.socket.sendall(marshal.dumps(self.orders))
         del self.orders  # it holds a whole environment
@@ -2478,8 +2499,8 @@ class PosixTree:
             time.sleep(STOP_POLL)
         send_signal([-self.leader], signal.SIGKILL)
 
-    def receive(self) -> Event:
-        """The keeper's next `Event`; an empty one if the keeper has gone."""
+    def receive(self) -> TreeEvent:
+        """The keeper's next `TreeEvent`; an empty one if the keeper has gone."""
         with suppress(OSError), self.socket.makefile("rb", 0) as stream:
             return [int(word) if word[-1].isdigit() else word for word in stream.readline().decode().split()]
         return []
@@ -2751,7 +2772,7 @@ class WindowsTree:
         self.stop_asked = False
         self.decided = threading.Event()  # it is to begin, or to stop
         self.changed = threading.Event()  # the leader has exited, or a stop was asked for
-        self.queue: queue.Queue[Event] = queue.Queue(1)
+        self.queue: queue.Queue[TreeEvent] = queue.Queue(1)
         self.job = kernel.CreateJobObjectW(None, None)
         self.handle = int(vars(self.leader)["_handle"])
         limits = struct.pack("16xI", JOB_KILL_ON_CLOSE).ljust(144 if sys.maxsize > 2**32 else 112, b"\0")
@@ -2761,8 +2782,8 @@ class WindowsTree:
             self.close()
             raise OSError("Windows would not put it in a Job Object")
 
-    def events(self) -> Iterator[Event]:
-        """Yield the tree's output and its `Event`s in order, until it is gone. It blocks."""
+    def events(self) -> Iterator[TreeEvent]:
+        """Yield the tree's output and its `TreeEvent`s in order, until it is gone. It blocks."""
 
         def read() -> None:
             with self.output as output:
@@ -2776,7 +2797,7 @@ class WindowsTree:
 
         yield ["ready", 1]  # however far a child detaches, it stays in the job
         self.decided.wait()
-        event: Event = ["gone"]  # closing the job ends a leader that never ran
+        event: TreeEvent = ["gone"]  # closing the job ends a leader that never ran
         if not self.stop_asked:
             windows_api("ntdll").NtResumeProcess(self.handle)
             start_thread(partial(self.watch, start_thread(read)))
@@ -3053,7 +3074,7 @@ LOOPBACK = r"localhost|[\w.-]+\.localhost|127(?:\.\d{1,3}){3}|0\.0\.0\.0|\[::1?\
 NOT_A_PAGE = r"/(?:api|graphql|v\d+|health|healthz|readyz|ping)(?:/|$)|\.\w+$"
 NOT_HTTP = r"postgres|postmaster|redis.*|valkey.*|mysqld|mariadbd|mongod|memcached"
 NOT_HTTP_PORTS = (3306, 5432, 5672, 6379, 11211, 27017)  # of the same, and RabbitMQ, when Docker holds them
-FRAMING = ("content-length", "transfer-encoding", "connection", "accept-encoding")  # headers that are ours to set
+FRAMING = ("content-length", "transfer-encoding", "connection", "accept-encoding")  # which an agent cannot set
 SCRIPT_TAG = rb"(?i)<script\b(?![^<>]*\btype=.?application/(?:ld\+)?json)"
 
 
@@ -3091,6 +3112,7 @@ class Request(NamedTuple):
     def encode(self, cookie: str) -> bytes:
         """The request as it is sent, with our defaults for the headers that it lacks."""
         headers = {"host": f"{self.url.host}:{self.url.port}", "user-agent": f"mcp-daemonize/{__version__}"}
+        headers["accept-encoding"] = "identity"
         headers["accept"] = "*/*" if re.search(NOT_A_PAGE, self.url.bare_path) else "text/html,*/*;q=0.8"
         if cookie:
             headers["cookie"] = cookie
@@ -3226,7 +3248,8 @@ class Cookies:
     def take_from(self, url: Url, answer: Answer) -> None:
         """Keep the cookies that an answer sets."""
         for header in (value for name, value in answer.headers if name == "set-cookie"):
-            (name, _, value), *rest = (part.strip().partition("=") for part in header.split(";"))
+            parts = header.encode("latin-1").decode(errors="replace").split(";")  # as it was sent
+            (name, _, value), *rest = (part.strip().partition("=") for part in parts)
             options = {key.lower(): text for key, _, text in rest}
             cookie: Json = {"name": name, "value": value, "httpOnly": "httponly" in options}
             cookie["secure"] = "secure" in options
@@ -3278,8 +3301,11 @@ NO_EDIT = (  # logs, databases, media and editors' drafts. Other binary files ar
 )
 DATA_FILE = r"(?i)\.(?:jsonl?|ndjson|[ct]sv|lock|sum)$|-lock\.yaml$"
 SETTINGS_JSON = r"(?i)(?:(?:config|settings|rc)[^/]*|/(?:config|settings)/[^/]*|/nodemon)\.json$"
-WRITTEN_BY_HAND = r"\.(?:html?|erb|heex|j2|jinja2?|twig|hbs|ejs|pug|tmpl|mdx?|s?css|sass|less)$|[/\\]\.env[^/\\]*$"
+WRITTEN_BY_HAND = (
+    r"\.(?:html?|erb|heex|j2|jinja2?|twig|hbs|ejs|pug|tmpl|mdx?|s?css|sass|less|sql|graphql)$|[/\\]\.env[^/\\]*$"
+)
 TEST_FILE = r"/(?:tests?|__tests__|spec|e2e)/|/(?:test_|conftest)[^/]*$|[._](?:test|spec|d)\.\w+$"  # or only types
+GENERATED = rb"(?i)do not (?:edit|modify)|auto-?generated|automatically generated|@generated"
 # Prose, CI, and the settings of editors and other tools.
 ASIDE = (
     r"(?<!/requirements)\.(?:md|rst|txt|adoc)$|/(?:LICEN[CS]E|README|CHANGELOG)[^/]*$|/\.(?!env\b)|/\.env\.(?:ex|sa|te)"
@@ -3393,7 +3419,10 @@ def files_by_walk(root: str) -> Iterator[str]:
 
 
 class Project:
-    """The files of one repository, or of a workdir that has none, as they were at the last look."""
+    """The files of one repository, or of a workdir that has none, as they were at the last look.
+
+    Looks run on a thread, one at a time. What the main thread reads meanwhile is only ever replaced whole.
+    """
 
     def __init__(self, root: str, since: float) -> None:
         self.root = root
@@ -3402,7 +3431,7 @@ class Project:
         self.is_whole = False  # whether the last look saw all the files
         self.looked_at = since  # when it began; before the first, when the project came into use
         self.offset = time.time() - time.monotonic()  # of the calendar from our clock, at that time
-        self.versions: dict[str, tuple[int, bool]] = {}  # of changed files: a hash of the text, and if we caused it
+        self.versions: dict[str, int] = {}  # of each file that has changed, a hash of its text
         self.languages: dict[str, set[str]] = {}  # of the code in or below each folder
         self.env_files: list[str] = []  # those below its workdirs too, which a runner's programs read
 
@@ -3456,9 +3485,12 @@ class Project:
         for path in chain(self.stamps, (path for path in old if path not in self.stamps)):
             if old.get(path) != self.stamps.get(path) and (path in self.stamps or not os.path.exists(path)):
                 # Of a file that no look has reached before, only its own time can tell.
-                at = self.time_of_change(path, default=time.monotonic() if knows_all or path in old else -NEVER)
-                if at > self.looked_at or knows_all or path in old:
+                is_news = knows_all or path in old
+                at = self.time_of_change(path, default=time.monotonic() if is_news else -NEVER)
+                if is_news or at > self.looked_at:
                     changes[path] = max(at, self.looked_at)
+        if not is_whole and len(old) < 2 * MAX_FILES:  # a later look must still find the edits that this one missed
+            self.stamps = {**{path: old[path] for path in old.keys() - changes.keys()}, **self.stamps}
         if old.keys() != self.stamps.keys():
             self.index_languages()
             self.env_files = [x for x in self.stamps if ".env" in x and re.fullmatch(ENV_FILE, os.path.basename(x))]
@@ -3493,15 +3525,15 @@ class Project:
     def is_edit(self, path: str, at: float, own_spans: list[list[float]]) -> bool:
         """Whether a change is someone's edit, and not a binary file or a daemon's own output."""
         text = read_small_file(path)
-        is_ours = any(start < at < end - CLOCK_TICK for start, end in own_spans)
-        earlier_text, was_ours = self.versions.get(path, (None, False))
-        new_text = hash((text, path in self.stamps))
-        put_newest(self.versions, path, (new_text, is_ours), MAX_EDITS)
-        if b"\0" in text or (new_text == earlier_text and len(text) < MIB):
+        version = hash((text, path in self.stamps))
+        is_same = self.versions.get(path) == version and len(text) < MIB
+        put_newest(self.versions, path, version, MAX_EDITS)
+        if is_same or b"\0" in text:
             return False
-        # Code may be edited while we act. But if that happens to it twice in a row, it is generated.
-        is_by_hand = language_of(path) or re.search(WRITTEN_BY_HAND, path)
-        return not (is_ours and (was_ours or not is_by_hand))
+        # Someone may well edit code while we act, so that is taken for a daemon's output only if it says so.
+        is_code = language_of(path) or re.search(WRITTEN_BY_HAND, path)
+        may_be_output = not is_code or re.search(GENERATED, text[:MAX_SHAPE_CHARS])
+        return not (may_be_output and any(start < at < end - CLOCK_TICK for start, end in own_spans))
 
     def index_languages(self) -> None:
         """Note for each folder the languages of the code in or below it."""
@@ -3529,7 +3561,7 @@ SECRET_NAME = (  # in capitals, with its words joined by "_"
 )
 PUBLIC_NAME = r"^(?:VITE|REACT_APP|GATSBY|VUE_APP)_|(?:^|_)(?:PUBLIC|PUBLISHABLE)_"
 NO_SECRET = (  # a plain word, a number, a whole URL, a path, a file's name, or a reference to another variable
-    r"[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[\d.,]+|[\w+.-]+://.*|(?:~|\.\.?|[A-Za-z]:)[/\\].*|/[a-z\d_./-]*"
+    r"[A-Za-z][a-z_]{0,14}|[A-Z]{1,15}|[\d.,]+|[\w+.-]+://.*|(?:~|\.\.?|[A-Za-z]:)[/\\].*|/[a-z\d_./-]*"
     r"|[\w/\\. -]+\.(?:pem|key|crt|p8|p12|pfx|json|ya?ml|txt)|\$\{\w+\}"
 )
 ENV_ENTRY = (
@@ -3539,9 +3571,11 @@ ENV_ENTRY = (
 CUT_MARK = r"\ufffd*(?:(?: ?\[)?\.\.\. cut \.\.\.\] (?:\[?[\d;]*m)?|\.\.\.|…)\ufffd*"  # ours, or a program's own
 URL_PASSWORD = (
     # Not a port, and not a placeholder in an excerpt of code. It may hold a slash or an @, as bad URLs do.
-    r"""://[^\s:/@\[\]'"]{0,200}:(?!\d+(?:[/?#]|\W*(?:\s|$))|\$?\{|\$[A-Z_]+\b|%s|<|\*+@)"""
+    r"""://[^\s:/@\[\]'"]{0,200}:(?!\d+(?:[/?;,]|\W*(?:\s|$))|\$?\{|\$[A-Z_]+\b|%s|<|\*+@)"""
     r"""((?:(?!://)[^\s'"]){1,500}(?<!/)(?=@)"""
-    rf"""|[^\s'"/@]{{1,500}}?(?={CUT_MARK})|[^\s'"/@]{{{MIN_FRAGMENT_CHARS},500}}(?=\n|$))"""
+    # Or its start, where the URL was cut short or is still being printed.
+    rf"""|(?!\d+\W)(?:[^\s'"/@]{{1,500}}?(?={CUT_MARK})|[^\s'"/@]{{{MIN_FRAGMENT_CHARS},500}}(?=\n|$)))"""
+    # Or its end, behind a cut.
     rf"""|(?:{CUT_MARK})([^\s'"/@:]{{1,500}})(?=@[A-Za-z][\w.-]*[:/]|@127\.)"""
 )
 
@@ -3553,10 +3587,12 @@ def is_secret_name(name: str) -> bool:
 
 
 def read_env_file(path: str) -> Iterator[tuple[str, str]]:
-    """The names and values in a .env file."""
+    """The names and values in a .env file. Libraries differ over escapes and `#`, so a name comes with each reading."""
     text = read_small_file(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    for name, in_double_quotes, *others in re.findall(ENV_ENTRY, text):
-        yield name, "".join(others) or re.sub(r"\\(.)", lambda x: x[1].replace("n", "\n"), in_double_quotes)
+    for name, double_quoted, single_quoted, backquoted, bare in re.findall(ENV_ENTRY, text):
+        unescaped = re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), double_quoted)
+        readings = (unescaped, double_quoted, single_quoted, backquoted, bare, bare.partition("#")[0])
+        yield from ((name, value) for value in readings if value)
 
 
 def options_in(command: list[str]) -> Iterator[tuple[str, str]]:
@@ -3578,7 +3614,7 @@ class Secrets:
     def learn(self, variables: Iterable[tuple[str, str]]) -> None:
         """Remember the values among these that are secret, and the password of any URL."""
         for name, value in variables:
-            passwords = [found[1] for found in re.finditer(URL_PASSWORD, value) if found[1]]
+            passwords = [found[1] for found in re.finditer(URL_PASSWORD, value) if found[1] and "@" in value]
             lines = value.splitlines() if is_secret_name(name) and not re.fullmatch(NO_SECRET, value.strip()) else []
             for text in map(str.strip, [*lines, *passwords, *map(unquote, passwords)]):
                 is_path = text.startswith("/") and os.path.exists(text)
@@ -3929,8 +3965,8 @@ class DevTools:
         self.outbox = Outbox(stream, lambda: None, MAX_BROWSER_BYTES)
         loop.relay(self.tree.events(), self.handle)
 
-    def handle(self, event: Event) -> None:
-        """Take in a chunk of its messages, or an `Event` of its tree."""
+    def handle(self, event: TreeEvent) -> None:
+        """Take in a chunk of its messages, or an `TreeEvent` of its tree."""
         if isinstance(event, bytes):
             self.receive(event)
         elif event[0] == "ready":
@@ -3989,9 +4025,9 @@ class DevTools:
 class Tab:
     """Loads one page, and follows the browser's events meanwhile."""
 
-    def __init__(self, tools: DevTools, visit: Visit, deadline: float) -> None:
-        self.tools = tools
-        self.loop = tools.loop
+    def __init__(self, devtools: DevTools, visit: Visit, deadline: float) -> None:
+        self.devtools = devtools
+        self.loop = devtools.loop
         self.visit = visit
         self.deadline = deadline
         self.target = ""  # the browser's id for the tab
@@ -4009,7 +4045,7 @@ class Tab:
     def ask(self, method: str, /, **params: object) -> Steps[Json]:
         """The result of a command. Raises `BrowserFault` if none comes in time."""
         deadline = min(self.deadline, time.monotonic() + BROWSER_TIMEOUT)
-        result = yield from self.tools.ask(deadline, self.session, method, **params)
+        result = yield from self.devtools.ask(deadline, self.session, method, **params)
         if result is None:
             raise BrowserFault("the browser did not answer in time")
         return result
@@ -4022,13 +4058,13 @@ class Tab:
                 self.pages.append(Page())
                 yield from self.run_script()
                 yield from self.rest()
-            cookies = yield from self.tools.ask(time.monotonic() + PING_TIMEOUT, "", "Storage.getCookies")
+            cookies = yield from self.devtools.ask(time.monotonic() + PING_TIMEOUT, "", "Storage.getCookies")
             self.keep_cookies(cookies or {})
         except BrowserFault as fault:
             self.page.problem = str(fault)
         finally:
-            self.tools.on_event = None
-            self.tools.tell("", "Target.closeTarget", targetId=self.target)
+            self.devtools.on_event = None
+            self.devtools.tell("", "Target.closeTarget", targetId=self.target)
 
     def open(self) -> Steps[None]:
         """Open a tab with the client's cookies and no cache, and send it to the page."""
@@ -4038,7 +4074,7 @@ class Tab:
         if "sessionId" not in attached:
             raise BrowserFault("the browser would not open a tab")
         self.session = attached["sessionId"]
-        self.tools.on_event = self.note
+        self.devtools.on_event = self.note
         # Each must be answered first: a page that loads before then reports only some of its requests.
         for method in ("Runtime.enable", "Page.enable", "Network.enable", "Network.clearBrowserCookies"):
             yield from self.ask(method)
@@ -4077,13 +4113,13 @@ class Tab:
         while True:
             # Not for long: a page that is stuck reports no more of its requests, and so never seems at rest.
             patience = min(PAGE_CHATTER, deadline - time.monotonic())
-            yield from self.loop.until(lambda: self.is_at_rest() or self.tools.ending, patience)
+            yield from self.loop.until(lambda: self.is_at_rest() or self.devtools.ending, patience)
             asked_at = time.monotonic()
             if asked_at >= deadline:
                 raise BrowserFault("the page had not finished loading in time")
             answer_by = min(deadline, asked_at + BROWSER_TIMEOUT)
             options = {"expression": WHEN_IDLE, "awaitPromise": True, "returnByValue": True}
-            result = yield from self.tools.ask(answer_by, self.session, "Runtime.evaluate", **options)
+            result = yield from self.devtools.ask(answer_by, self.session, "Runtime.evaluate", **options)
             if result is None and answer_by < asked_at + PAGE_CHATTER:
                 raise BrowserFault("the page had not finished loading in time")
             if result is None:
@@ -4105,13 +4141,13 @@ class Tab:
 
     def run_script(self) -> Steps[None]:
         """Run the agent's script in the page, and keep its value. If it leaves the page, it has none."""
-        evaluate = partial(self.tools.ask, self.deadline, self.session, "Runtime.evaluate", userGesture=True)
+        evaluate = partial(self.devtools.ask, self.deadline, self.session, "Runtime.evaluate", userGesture=True)
         result = yield from evaluate(expression=self.visit.script, replMode=True)  # which allows `await`
         if "Illegal return" in str(result and result.get("exceptionDetails")):
             result = yield from evaluate(expression=f"async () => {{{self.visit.script}\n}}")
         if result and "objectId" in result["result"] and "exceptionDetails" not in result:
             options = {"objectId": result["result"]["objectId"], "functionDeclaration": AS_TEXT, "awaitPromise": True}
-            result = yield from self.tools.ask(self.deadline, self.session, "Runtime.callFunctionOn", **options)
+            result = yield from self.devtools.ask(self.deadline, self.session, "Runtime.callFunctionOn", **options)
         if result is None:
             raise BrowserFault("the script had not finished in time")
         if "exceptionDetails" in result:
@@ -4139,7 +4175,7 @@ class Tab:
             self.note_console(params["args"])
         elif method == "Page.javascriptDialogOpening":
             self.page.remark(f"accepted a dialog: {params['message']}")
-            self.tools.tell(self.session, "Page.handleJavaScriptDialog", accept=True)
+            self.devtools.tell(self.session, "Page.handleJavaScriptDialog", accept=True)
         elif method == "Page.frameNavigated" and params["frame"]["id"] == self.target:
             self.requests = {
                 key: request for key, request in self.requests.items() if key == params["frame"]["loaderId"]
@@ -4152,7 +4188,7 @@ class Tab:
         """Answer the first request with the document that we have. Let others go, with our headers for its origin."""
         import base64
 
-        tell = partial(self.tools.tell, self.session, requestId=paused["requestId"])
+        tell = partial(self.devtools.tell, self.session, requestId=paused["requestId"])
         request, answer = self.visit[:2]
         if not self.is_handed_over:
             self.is_handed_over = True
@@ -4171,7 +4207,7 @@ class Tab:
     def note_request(self, method: str, params: Json) -> None:
         """Follow the page's requests. An event stream never ends, so all but code is over at its headers."""
         key = params.get("requestId", "")
-        if method == "Network.requestWillBeSent" and params["loaderId"] and len(self.requests) < MAX_BATCH:
+        if method == "Network.requestWillBeSent" and params["loaderId"] and len(self.requests) < MAX_PAGE_REQUESTS:
             self.requests[key] = (params.get("type", ""), params["request"]["method"], params["request"]["url"][:999])
         elif method == "Network.responseReceived" and key in self.requests:
             self.note_response(self.requests[key], params["response"]["status"], params["response"]["mimeType"])
@@ -4246,13 +4282,15 @@ class Browser:
         self.program: str = options.get("browser", "")
         self.is_off = self.program == "none"
         self.hosts: list[str] = options.get("browser_host", [])
-        self.tools: DevTools | None = None
-        self.turn: Task | None = None  # the last in line of the loads, which share its cookies and so take turns
+        self.devtools: DevTools | None = None
+        self.last_in_line: Task | None = (
+            None  # the last in line of the loads, which share its cookies and so take turns
+        )
 
     def start(self) -> DevTools:
         """The running browser, which this starts if need be."""
-        if self.tools and not self.tools.ending:
-            return self.tools
+        if self.devtools and not self.devtools.ending:
+            return self.devtools
         program = self.program or find_browser(self.env)
         if not program:
             raise BrowserFault("no Chrome, Edge or Chromium was found (see --browser)")
@@ -4265,34 +4303,34 @@ class Browser:
             command.append("--no-sandbox")
         env = dict.fromkeys(("TMPDIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"), profile)  # so that it writes nowhere else
         try:
-            self.tools = DevTools(
+            self.devtools = DevTools(
                 self.loop, Spec(command, os.path.dirname(profile), env, False, self.env, profile=profile)
             )
         except OSError as error:
             raise BrowserFault(f"the browser {program} would not start: {error.strerror or error}") from None
-        self.loop.add(self.end_when_unneeded(self.tools))
-        return self.tools
+        self.loop.add(self.end_when_unneeded(self.devtools))
+        return self.devtools
 
-    def end_when_unneeded(self, tools: DevTools) -> Steps[None]:
-        yield from self.loop.until(lambda: tools.ending or not self.is_needed(), NEVER)
-        tools.stop("the browser has ended with the last daemon")
+    def end_when_unneeded(self, devtools: DevTools) -> Steps[None]:
+        yield from self.loop.until(lambda: devtools.ending or not self.is_needed(), NEVER)
+        devtools.stop("the browser has ended with the last daemon")
 
     def load(self, visit: Visit, deadline: float) -> Task:
         """Queue a load. Its task gives the page, and after it what the script did, if one was run."""
-        self.turn = self.loop.add(queued(self.turn, self.load_now(visit, deadline)))
-        return self.turn
+        self.last_in_line = self.loop.add(queued(self.last_in_line, self.load_now(visit, deadline)))
+        return self.last_in_line
 
     def load_now(self, visit: Visit, deadline: float) -> Steps[list[Page]]:
         """Load a page, and see that the browser is still well if the page is not."""
         try:
-            tools = self.start()
-            tab = Tab(tools, visit, deadline - min(2 * PING_TIMEOUT, (deadline - time.monotonic()) / 4))
+            devtools = self.start()
+            tab = Tab(devtools, visit, deadline - min(2 * PING_TIMEOUT, (deadline - time.monotonic()) / 4))
             began = time.monotonic()
             yield from tab.run()
-            if (yield from tools.ask(time.monotonic() + PING_TIMEOUT, "", "Browser.getVersion")) is not None:
+            if (yield from devtools.ask(time.monotonic() + PING_TIMEOUT, "", "Browser.getVersion")) is not None:
                 return tab.pages
             if time.monotonic() > began + PAGE_CHATTER:  # or it may only be slow to start
-                tools.stop("the browser hung")
+                devtools.stop("the browser hung")
             return [Page("the browser does not answer")]
         except BrowserFault as fault:
             return [Page(str(fault))]
@@ -4363,7 +4401,7 @@ class Check:
         self.is_module = False  # whether only JavaScript or CSS is a pass
         self.latest: Exchange | None = None
         self.usual = 0  # its status, when it last gave neither a failure nor a lapse
-        self.failed_with = 0  # the status of a failure that no evidence has refuted
+        self.failed_with = ""  # the status, or the problem, of a failure that no evidence has refuted
         self.lapsed_at = NEVER  # since when it has given a redirect or a 4xx, after a 2xx or a failure
         self.mended_at = -NEVER  # when it passed after a failure
         self.has_crashed = False  # in the browser, the last time that one saw it through
@@ -4378,7 +4416,8 @@ class Check:
             if earlier and earlier.page:
                 exchange.lost = (exchange.page.refused - exchange.page.files) & earlier.page.files
         if exchange.has_failed:
-            self.failed_with = exchange.answer.status or self.failed_with
+            if exchange.answer.problem != "no connection":  # which says nothing of this route
+                self.failed_with = str(exchange.answer.status or exchange.answer.problem)
             self.lapsed_at = NEVER
             has_no_cause = exchange.answer.is_bad and all(error.is_bare_status for error in exchange.errors)
             if earlier and has_no_cause and status == earlier.status:
@@ -4394,8 +4433,13 @@ class Check:
     def accept(self, status: int) -> None:
         """Take that status as the right one from now on."""
         self.usual = status
-        self.failed_with = 0
+        self.failed_with = ""
         self.lapsed_at = NEVER
+
+    def forget_status(self) -> None:
+        """Take its next status as the right one, unless a failure is open."""
+        if not self.failed_with:
+            self.accept(0)
 
     @property
     def has_failed(self) -> bool:
@@ -4426,8 +4470,8 @@ class Checks:
     def add(self, request: Request, cookies: Cookies, is_of_start: bool) -> Check:
         """Make a request the latest check. Beyond the limit, the oldest that has not failed goes."""
         check = self.requests.pop(request.key, None) or Check(request, cookies)
-        if request.headers != check.request.headers and not check.failed_with:
-            check.accept(0)  # another user may rightly get another status
+        if request.headers != check.request.headers:
+            check.forget_status()  # another user may rightly get another status
         check.request = request
         check.cookies = cookies
         check.is_of_start |= is_of_start
@@ -4447,23 +4491,26 @@ class Checks:
 
     def judge_page(self, exchange: Exchange, output: Output) -> None:
         """Decide which of a load's errors are failures, or whether a blocked host may explain them."""
+
+        def may_lack_a_host(error: PageError) -> bool:
+            return not error.is_of_server and bool(untried or re.search(FAILED_FETCH, error.message))
+
         page = exchange.page
         assert page
         path = exchange.request.url.bare_path
         for identity in (*(error.identity for error in page.errors.values()), *map(hash, page.remarks)):
             output.book.note_first_sight(identity, time.monotonic())
         crashes = [x for x in page.errors.values() if not (x.is_caught and output.predates_edits(x.identity))]
-        untried = {host for host in page.blocked if (path, host) not in self.spared}
-        unexplained = [x for x in crashes if x.is_of_server or not (untried or re.search(FAILED_FETCH, x.message))]
-        if crashes and page.blocked and not unexplained:
+        untried = {host for host in page.blocked if (path, host) not in self.spared}  # it has never done without these
+        if crashes and page.blocked and all(map(may_lack_a_host, crashes)):
             exchange.suspect_hosts = untried or page.blocked
         else:
             exchange.crashes = crashes
-        for error in exchange.scripted.errors.values() if exchange.scripted else ():
-            if error.identity not in (x.identity for x in page.errors.values()):
-                exchange.script_crashes.append(error)
-        if not crashes and not page.problem and len(self.spared) < MAX_EDITS:
+        if not crashes and not page.problem and len(self.spared) < MAX_SERVED:
             self.spared.update((path, host) for host in page.blocked)
+        if exchange.scripted:
+            known = {error.identity for error in page.errors.values()}
+            exchange.script_crashes = [x for x in exchange.scripted.errors.values() if x.identity not in known]
 
 
 # ======================================================================================
@@ -4574,6 +4621,7 @@ class Scope:
         self.root = project_root(self.folder)
         words = (word for argument in spec.command for word in (argument, *re.split(r"[\s=;&|]+", argument)))
         self.named = {os.path.normpath(os.path.join(self.folder, word)) for word in words}  # files in its command
+        self.is_built_here = False  # whether it runs a program that is in the project, such as target/debug/app
         self.runtimes: set[str] = set()  # keys of `RUNTIMES`, from its command and its processes
         self.note_programs(re.findall(r"(?:^|[;&|] *| -c | -- )(?:\S*[/\\])?([^\s/\\]+)", " ".join(spec.command)))
 
@@ -4640,12 +4688,14 @@ class Daemon:
                 activity.note_saves([])  # a burst since then is a round after all
         self.usage = usage
         self.seen_at = survey.taken_at
-        if survey.look is not Look.PROCESSES and not survey.is_blind:
+        if survey.depth is not Depth.PROCESSES and not survey.is_blind:
             self.ports.taken &= {listener.port for listener in survey.listeners}
             self.ports.held.update(survey.of(self))
-            self.ports.open = {*survey.of(self), *(x.port for x in self.ports.accepted if x in survey.listeners)}
+            self.ports.open = {*survey.of(self), *(x.port for x in self.ports.accepted if survey.on(x.port))}
             activity.has_port = self.is_server
-            self.scope.note_programs(survey.programs.get(pid, "") for pid in usage.pids)
+            programs = [survey.programs.get(pid, "") for pid in usage.pids]
+            self.scope.note_programs(programs)
+            self.scope.is_built_here |= any(map(self.scope.below, programs))
 
     @property
     def is_server(self) -> bool:
@@ -4685,8 +4735,8 @@ class Daemon:
         errors = filter(self.output.is_unresolved, self.output.current_errors(self.after))
         return any(not (self.ports.held and self.output.may_be_lived_with(error)) for error in errors)
 
-    def handle(self, event: Event) -> Event:
-        """Take in a chunk of output or one `Event`. Returns the part of a chunk that must wait for its turn."""
+    def handle(self, event: TreeEvent) -> TreeEvent:
+        """Take in a chunk of output or one `TreeEvent`. Returns the part of a chunk that must wait for its turn."""
         if isinstance(event, bytes):
             taken = self.output.add(event) if event else 0
             self.file.write(event[:taken])
@@ -4784,7 +4834,7 @@ class Daemon:
         return Input.SENT
 
 
-class Look(IntEnum):
+class Depth(IntEnum):
     """How much a survey finds out. Each costs more than the one before."""
 
     PROCESSES = 1
@@ -4795,11 +4845,11 @@ class Look(IntEnum):
 class Survey:
     """What the daemons' trees are doing and who listens where, at one moment."""
 
-    def __init__(self, daemons: list[Daemon], look: Look, earlier: Survey | None = None) -> None:
+    def __init__(self, daemons: list[Daemon], depth: Depth, earlier: Survey | None = None) -> None:
         self.taken_at = time.monotonic()
-        self.look = look
+        self.depth = depth
         # Listeners first, so that no owner of one is too young to be among the processes.
-        found = [] if look is Look.PROCESSES else find_listeners()
+        found = [] if depth is Depth.PROCESSES else find_listeners()
         listeners = found or []
         self.is_blind = found is None
         table = ProcessTable(earlier.pids if earlier else set(), listeners)  # large, so not kept
@@ -4807,8 +4857,8 @@ class Survey:
         before = earlier.usages if earlier else {}
         self.usages: dict[Daemon, Usage] = {d: d.tree.usage(table, before.get(d)) for d in daemons}
         self.owners = {pid: daemon for daemon, usage in self.usages.items() for pid in usage.pids}
-        self.programs = {pid: table.program(pid) for pid in self.owners if look is not Look.PROCESSES}
-        self.processes = table.rows if look is Look.STRANGERS else {}
+        self.programs = {pid: table.program(pid) for pid in self.owners if depth is not Depth.PROCESSES}
+        self.processes = table.rows if depth is Depth.STRANGERS else {}
         self.listeners = sorted(with_owners(listeners, [*self.owners, *self.processes]))
 
     def usage_of(self, daemon: Daemon) -> Usage:
@@ -4917,35 +4967,35 @@ class Registry:
         self.stop_timeout: float = options.get("stop_timeout", STOP_TIMEOUT)
         self.log_dir: str = options.get("log_dir", "")
         self.daemons: dict[str, Daemon] = {}
-        self.turns: dict[str, Task] = {}  # the last in line for each name
+        self.queues: dict[str, Task] = {}  # the last in line for each name
         self.replaced: deque[Daemon] = deque(maxlen=MAX_REMEMBERED)  # runs whose end may still be news
         self.surveying: Task | None = None  # the last in line of the surveys that take a thread
-        self.wanted: list[Look] = []  # of that one, until it begins
+        self.wanted: list[Depth] = []  # of that one, until it begins
         self.edits = Edits(loop, self.daemons)
         self.secrets = Secrets()  # of all clients, since each can read every daemon
         self.shared_cursors: WeakKeyDictionary[Output, Any] = WeakKeyDictionary()  # where a new client takes over
 
-    def take_turn(self, name: str, steps: Steps[Any]) -> Task:
+    def enqueue(self, name: str, steps: Steps[Any]) -> Task:
         """Run `steps` in a task of their own, so that a cancelled call leaves nothing half done."""
-        self.turns = {key: task for key, task in self.turns.items() if not task.done}
-        task = self.turns[name] = self.loop.add(queued(self.turns.get(name), steps))
+        self.queues = {key: task for key, task in self.queues.items() if not task.done}
+        task = self.queues[name] = self.loop.add(queued(self.queues.get(name), steps))
         return task
 
-    def in_turn(self, name: str, steps: Steps[T]) -> Steps[T]:
+    def run_in_order(self, name: str, steps: Steps[T]) -> Steps[T]:
         """Run `steps` after the earlier starts and stops of that name, and wait for their result."""
-        task = self.take_turn(name, steps)
+        task = self.enqueue(name, steps)
         task.advance()  # at once, so that the next call in a batch finds the name
         if not (yield from self.loop.until(lambda: task.done, self.stop_timeout + 4 * KILL_TIMEOUT)):
             raise Unfinished(name)
         result: T = task.outcome()
         return result
 
-    def after_turns(self, names: Iterable[str], timeout: float) -> Steps[bool]:
+    def after_queued(self, names: Iterable[str], timeout: float) -> Steps[bool]:
         """Wait for the starts and stops that were asked for before now."""
-        tasks = [self.turns[name] for name in names if name in self.turns]
+        tasks = [self.queues[name] for name in names if name in self.queues]
         return self.loop.until(lambda: all(task.done for task in tasks), timeout)
 
-    def launch(self, daemon: Daemon, check: Callable[[], None], asker: object) -> Steps[Daemon]:
+    def launch(self, daemon: Daemon, ensure_may_start: Callable[[], None], asker: object) -> Steps[Daemon]:
         """Replace the daemon of that name. All that can fail is tried first, so that a failure costs no healthy run."""
         name = daemon.name
         spec = daemon.spec
@@ -4965,9 +5015,9 @@ class Registry:
                 yield from old.stop(asker)
                 if was_running and old.end.survivor:
                     raise OSError(f"the system refuses our signals to its previous run, pid {old.end.survivor}")
-            survey = yield from self.survey([], Look.PORTS)  # if that fails, any port may be a stranger's
+            survey = yield from self.survey([], Depth.PORTS)  # if that fails, any port may be a stranger's
             busy_ports = set(range(65536)) if survey.is_blind else {listener.port for listener in survey.listeners}
-            check()  # again: the stop took time, in which a link may have come to lead elsewhere
+            ensure_may_start()  # again: the stop took time, in which a link may have come to lead elsewhere
             if daemon.running:
                 yield from daemon.begin(busy_ports)
             if not daemon.pid:
@@ -4985,20 +5035,20 @@ class Registry:
         self.edits.look()
         return daemon
 
-    def survey(self, daemons: Iterable[Daemon], look: Look, earlier: Survey | None = None) -> Steps[Survey]:
-        """Look at those daemons' processes, and at as much else as `look` says."""
+    def survey(self, daemons: Iterable[Daemon], depth: Depth, earlier: Survey | None = None) -> Steps[Survey]:
+        """Look at those daemons' processes, and at as much else as `depth` says."""
         living = [daemon for daemon in daemons if daemon.has_processes]
         survey = None
-        if look is Look.STRANGERS or looks_run_programs():
+        if depth is Depth.STRANGERS or looks_run_programs():
             with suppress(BlockingIOError):  # no thread is to be had
-                survey = yield from self.slow_survey(look)
+                survey = yield from self.slow_survey(depth)
         # Else it is quick, and a thread would queue for the interpreter behind a flood at every file it reads.
-        survey = survey or Survey(living, look, earlier)
+        survey = survey or Survey(living, depth, earlier)
         for daemon in living:
             daemon.note(survey)
         return survey
 
-    def slow_survey(self, look: Look) -> Steps[Survey]:
+    def slow_survey(self, depth: Depth) -> Steps[Survey]:
         """Survey all daemons on a thread. Calls that ask meanwhile share the next, so `lsof` never piles up."""
 
         def steps() -> Steps[Survey]:
@@ -5009,14 +5059,14 @@ class Registry:
 
         task = self.surveying if self.surveying and self.wanted else self.loop.add(queued(self.surveying, steps()))
         self.surveying = task
-        self.wanted.append(look)
+        self.wanted.append(depth)
         yield from task.finish()
         survey: Survey = task.outcome()
         return survey
 
     def forget_old(self) -> None:
         """Drop the daemons that ended longest ago, beyond those that we remember."""
-        idle = [daemon for name, daemon in self.daemons.items() if name not in self.turns or self.turns[name].done]
+        idle = [daemon for name, daemon in self.daemons.items() if name not in self.queues or self.queues[name].done]
         gone = [daemon for daemon in idle if daemon.state is State.GONE]
         for daemon in sorted(gone, key=lambda daemon: daemon.changed_at)[:-MAX_REMEMBERED]:
             self.retire(self.daemons.pop(daemon.name))
@@ -5086,11 +5136,11 @@ class Poll:
     def __init__(self, registry: Registry, daemons: Iterable[Daemon]) -> None:
         self.registry = registry
         self.daemons = set(daemons)
-        self.look = Look.PROCESSES  # until a wait needs to know the ports
+        self.depth = Depth.PROCESSES  # until a wait needs to know the ports
         self.began = time.monotonic()
         self.next_at = self.began
         self.is_looking = False
-        self.survey = Survey([], Look.PROCESSES)  # the latest
+        self.survey = Survey([], Depth.PROCESSES)  # the latest
         self.history: deque[Survey] = deque()  # just enough of them to span `BUSY_SPAN`
 
     def tick(self) -> None:
@@ -5098,12 +5148,12 @@ class Poll:
         loop = self.registry.loop
         if not self.is_looking and loop.reached(self.next_at):
             self.is_looking = True
-            loop.add(self.take_survey(self.look))
+            loop.add(self.take_survey(self.depth))
 
-    def take_survey(self, look: Look) -> Steps[None]:
+    def take_survey(self, depth: Depth) -> Steps[None]:
         """Add one survey to the history, and set the time of the next."""
         try:
-            survey = yield from self.registry.survey(self.daemons, look, self.survey)
+            survey = yield from self.registry.survey(self.daemons, depth, self.survey)
         finally:
             self.is_looking = False
         self.survey = survey
@@ -5113,7 +5163,7 @@ class Poll:
         # Less often the longer a look takes, the more calls there are, and the longer we have waited.
         now = time.monotonic()
         cost = (now - survey.taken_at) * len(self.registry.loop.tasks)
-        self.next_at = now + cost + min((now - self.began) / 8 if look is Look.PORTS else NEVER, POLL_TIME)
+        self.next_at = now + cost + min((now - self.began) / 8 if depth is Depth.PORTS else NEVER, POLL_TIME)
         if not self.can_tell_work:  # that moment is all that most verdicts wait for
             self.next_at = min(self.next_at, self.history[0].taken_at + BUSY_SPAN)
 
@@ -5124,8 +5174,8 @@ class Poll:
 
     def refresh(self) -> Steps[None]:
         """Survey the ports now, and in every later survey too."""
-        self.look = Look.PORTS
-        yield from self.take_survey(Look.PORTS)
+        self.depth = Depth.PORTS
+        yield from self.take_survey(Depth.PORTS)
 
     def is_busy(self, daemon: Daemon) -> bool:
         """Whether in the last half second its tree has changed, or has used or wanted the processor."""
@@ -5185,7 +5235,7 @@ class Wait:
         self.output = daemon.output
         self.cursor = cursor  # what comes after this is new
         self.deadline = deadline
-        self.is_start = is_start  # then all of the run's output counts, and no edit is on its way
+        self.is_start = is_start  # whether its conditions are a start's, so that all of the run's output counts
         self.has_settled = False  # whether it had before this wait, so that a closed port will stay closed
         self.will_ask = False  # whether a request is to follow, which says more of a site than idleness does
         self.may_retry = is_start  # a request, after 502 to 504
@@ -5512,7 +5562,7 @@ class Wait:
             patience = START_TIME + LOAD_TIMEOUT if self.is_busy else START_TIME  # one that is loading may yet fail
             return bool(self.open_ports()) or (not is_patient and self.has_lasted(patience))
 
-        self.poll.look = Look.PORTS
+        self.poll.depth = Depth.PORTS
         yield from self.until(lambda: is_over() or self.is_at_question())
 
     def await_load(self) -> Steps[None]:
@@ -5670,7 +5720,7 @@ class Wait:
             output.book.note_first_sight(exchange.identity, exchange.at)
         if status and exchange.is_of_app:
             output.note_status(request.method, request.url.bare_path, status)
-        if exchange.scripted:
+        if exchange.scripted:  # it is never repeated, so its crash counts as a failed POST would
             output.note_status("a script on", request.url.bare_path, 500 if exchange.script_crashes else 200)
         if status and self.is_start and not request.url.port:
             self.daemon.ports.home = self.daemon.ports.home or self.port
@@ -5725,7 +5775,8 @@ class Reach:
     def uses_anything(self) -> bool:
         """Whether one whose language we do not know is an app all the same, and no database."""
         ports = {listener.port for listener in self.daemon.ports.accepted}
-        return self.daemon.spec.restart_on_edit or self.activity.is_watcher or bool(ports - set(NOT_HTTP_PORTS))
+        is_in_docker = bool(ports - set(NOT_HTTP_PORTS))
+        return self.daemon.spec.restart_on_edit or self.activity.is_watcher or self.scope.is_built_here or is_in_docker
 
     def uses_from_outside(self, path: str) -> bool:
         """Whether a file outside its workdir is a .env above it, or a library: code that is no other app's own."""
@@ -5764,11 +5815,13 @@ class Reach:
 
     def has_served(self, since: float, route: Route | None = None) -> bool:
         """Whether it has given a 2xx since then, on any path or on that route."""
-        return any(at > since and (not route or route.has(path)) for path, at in self.daemon.output.served.items())
+        later = takewhile(lambda served: served[1] > since, reversed(self.daemon.output.served.items()))
+        return any(not route or route.has(path) for path, _ in later)
 
     def failed_requests(self) -> dict[str, float]:
         """The requests that are no checks, and have given a 5xx and no 2xx since; each with its time."""
-        checks = {f"{x.request.method} {x.request.url.bare_path}" for x in self.daemon.checks}
+        repeated = (check.request for check in self.daemon.checks if check.has_failed or not check.file)
+        checks = {f"{request.method} {request.url.bare_path}" for request in repeated}
         return {request: at for request, at in self.daemon.output.failing.items() if request not in checks}
 
     def has_rebuilt(self, since: float) -> bool:
@@ -5795,9 +5848,16 @@ class Reach:
 
     def has_loaded(self, path: str, at: float) -> bool:
         """Whether there is evidence, newer than a file's edit, that the daemon runs it as edited."""
-        if self.daemon.started_at > at or self.has_rebuilt(at):
+        activity = self.activity
+        if self.daemon.started_at > at or self.was_fetched(path, at):
             return True
-        return (self.loads_on_request(path) and self.has_served(at)) or self.was_fetched(path, at)
+        # Under a runner, neither a checker's round nor a site's answer speaks for a server beside them.
+        if self.has_rebuilt(at) and not activity.has_plain_server:
+            return True
+        may_be_servers = re.search(JAVASCRIPT, path) and not re.search(COMPONENT, path)
+        if may_be_servers and activity.serving_programs - activity.sites.keys():
+            return False
+        return self.loads_on_request(path) and self.has_served(at)
 
     def is_named_for(self, path: str) -> bool:
         """Whether its name, command or workdir shares a word with that file's path in the project."""
@@ -5896,16 +5956,18 @@ class CheckRun:
         self.cursor = cursor
         self.cookies = cookies  # of the client that asks, for the checks that we add
         self.browser = browser
-        self.has_crash = False  # whether a page has failed, or met a broken server: the other slow loads can then wait
+        self.may_skip_pages = (
+            False  # whether a page has failed, or met a broken server: the other slow loads can then wait
+        )
 
     def run(self, deadline: float, may_lint: bool) -> Steps[bool]:
-        """Returns whether there was time for all."""
+        """Run the checks. Returns false if time ran out first."""
         checks = self.daemon.checks
         checks.drop_lapsed(self.cursor.judged_at)
         self.add_site_checks(may_lint)
         # Files first, since their errors name the cause. Then the latest named, which the edit most likely concerns.
         for check in [*checks.files.values(), *reversed(checks.requests.values())]:
-            can_wait = self.has_crash and check.latest and check.latest.page and not check.has_failed
+            can_wait = self.may_skip_pages and check.latest and check.latest.page and not check.has_failed
             if can_wait or not self.is_due(check) or not self.daemon.running:
                 continue
             if self.poll.registry.loop.expired(deadline):
@@ -5916,7 +5978,7 @@ class CheckRun:
                 return True  # the rest would go the same way
         named_port = self.daemon.asked.get("port")
         if named_port and named_port not in self.daemon.ports.open:  # a silent reload may be about to open it
-            wait = self.new_wait(deadline)
+            wait = self.new_wait(deadline, is_of_start=True)
             yield from wait.run(wait.await_port(named_port))
         return True
 
@@ -5980,8 +6042,9 @@ class CheckRun:
             changes += [daemon.output.activity.round_of().result_at for daemon in daemons if not daemon.is_checker]
         return latest.at < max(changes) or (has_news and bool(latest.page and latest.page.problem))
 
-    def new_wait(self, deadline: float) -> Wait:
-        wait = Wait(self.poll, self.daemon, Cursor(self.daemon.output.log.total), deadline)
+    def new_wait(self, deadline: float, is_of_start: bool) -> Wait:
+        """A wait for a daemon that has settled. `is_of_start` is for a condition that its start named."""
+        wait = Wait(self.poll, self.daemon, Cursor(self.daemon.output.log.total), deadline, is_of_start)
         wait.has_settled = True
         return wait
 
@@ -5989,15 +6052,14 @@ class CheckRun:
         """Send a check's request. Returns false if the daemon is in no state to answer any."""
         exchange = Exchange(check.request, check.cookies, None if check.is_module else self.browser)
         exchange.is_of_app = not check.is_module
-        wait = self.new_wait(deadline)
+        wait = self.new_wait(deadline, check.is_of_start)
         wait.patience = ANSWER_TIMEOUT + (check.latest.seconds if check.latest else 0)
-        wait.is_start = check.is_of_start
         wait.may_retry = check.is_of_start and self.daemon.started_at > self.poll.began  # as at any start
         with suppress(GiveUp):
             yield from wait.await_answer(exchange)
         if exchange.page:
             servers = (daemon for daemon in self.poll.registry.daemons.values() if daemon.running and daemon.is_server)
-            self.has_crash |= bool(exchange.crashes) or any(map(Daemon.has_crashed, servers))
+            self.may_skip_pages |= bool(exchange.crashes) or any(map(Daemon.has_crashed, servers))
         if not self.daemon.stop_asked:
             check.record(exchange)
         return exchange.answer.problem != "no answer" or not wait.daemon.has_crashed()
@@ -6083,8 +6145,8 @@ class Faults:
         self.requests = [name for name, at in self.reach.failed_requests().items() if is_live and at > since]
         self.keeps_restarting = is_live and self.activity.keeps_restarting()
         port = daemon.asked.get("port", 0)
-        has_held = port in daemon.ports.held or daemon.ports.accepted
-        is_closed = has_held and port not in daemon.ports.open and not self.activity.reloads
+        is_overdue = port in daemon.ports.held or daemon.settled_at > -NEVER
+        is_closed = is_overdue and port not in daemon.ports.open and not self.activity.reloads
         self.closed_port: int = port if is_live and is_closed else 0  # the one that its start named
         self.has_died = daemon.failed or bool(daemon.end.restart_failure)
 
@@ -6187,13 +6249,13 @@ class Review:
         self.activity = daemon.output.activity
         self.reach = Reach(daemon)
         self.cursor = cursor._replace(after=max(cursor.after, daemon.after))
-        self.told_at = max(cursor.judged_at, self.output.born_at)  # what came before is no news
+        self.judged_at = max(cursor.judged_at, self.output.born_at)  # what came before is no news
         self.untold = self.reach.edits.after(max(cursor.looked_at, self.output.born_at))
-        since = min(self.untold.values(), default=self.told_at)
-        self.checks = {x: x.latest for x in daemon.checks if x.latest and x.latest.at > since}  # those that are news
+        self.news_from = min(self.untold.values(), default=self.judged_at)  # evidence from then on is news
+        self.checks = {x: x.latest for x in daemon.checks if x.latest and x.latest.at > self.news_from}
         self.faults = Faults(daemon, cursor)
         self.doubts = list(self.find_doubts())
-        self.has_reacted = self.reach.has_rebuilt(since) or self.has_taken_up_an_edit()
+        self.has_reacted = self.reach.has_rebuilt(self.news_from) or self.has_taken_up_an_edit()
         self.health = self.assess(is_busy)
 
     def assess(self, is_busy: bool) -> Health:
@@ -6210,6 +6272,13 @@ class Review:
             return Health.UNCHECKED
         return Health.CHECKED if self.has_reacted else Health.QUIET
 
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it keeps the verdict from being a success. A server that has quit cannot load an edit."""
+        if self.health is Health.DOWN and self.daemon.is_server:
+            return any(map(self.reach.uses, self.untold))
+        return self.health is Health.UNCHECKED
+
     def is_stuck(self) -> bool:
         """Whether a check has had no whole answer, or a reload has stopped half way."""
         line = self.activity.pending_reload_line()  # a result always follows a step
@@ -6219,15 +6288,21 @@ class Review:
     def has_taken_up_an_edit(self) -> bool:
         """Whether it has loaded an edit that is news, been restarted after one, or now passes a check that failed."""
         reach = self.reach
-        if any(check.mended_at > self.told_at for check in self.checks):
+        if any(check.mended_at > self.judged_at for check in self.checks):
             return True
-        if self.daemon.is_restart and self.daemon.started_at > self.told_at and any(map(reach.uses, reach.edits.times)):
+        if (
+            self.daemon.is_restart
+            and self.daemon.started_at > self.judged_at
+            and any(map(reach.uses, reach.edits.times))
+        ):
             return True
         has_loaded = (path for path, at in self.untold.items() if reach.has_loaded(path, at))
         return any(reach.uses(path) or self.shows(path) for path in has_loaded)
 
     def shows(self, path: str) -> bool:
-        """Whether a file that is nobody's doubt is content all the same: a site's Markdown, or what a page fetches."""
+        """Whether it serves an edited file that is no code of its own: a site's Markdown, or data that a page
+        fetches.
+        """
         is_content = self.activity.sites and re.search(
             r"/(?:src|content|docs|public)/.*\.(?:md|json)$", self.daemon.scope.below(path)
         )
@@ -6253,7 +6328,7 @@ class Review:
         """The edited files that it may use and has not loaded, the latest first. A checker may ignore any."""
         reach = self.reach
         edits = {} if self.daemon.is_checker else reach.edits.after(self.daemon.started_at)
-        reloads = self.activity.is_watcher and not self.activity.sites
+        reloads = self.activity.is_watcher and not (self.activity.sites or self.activity.has_plain_server)
         for path, at in reversed(edits.items()):
             if not reach.uses(path):
                 continue
@@ -6261,18 +6336,21 @@ class Review:
                 yield Doubt(UncheckedReason.NO_ROUTE, path, route.name)
             elif reach.has_loaded(path, at):
                 continue
-            elif reach.loads_on_request(path):
+            elif reach.loads_on_request(path) and not reach.has_served(at):
                 yield Doubt(UncheckedReason.NO_PAGE, path)
             elif not reloads or re.fullmatch(ENV_FILE, os.path.basename(path)):
                 yield Doubt(UncheckedReason.OLD_CODE, path)
             elif not reach.is_taken_by_another(path, at):
                 yield Doubt(UncheckedReason.NO_ROUND, path)
 
+    def has_new_scripts(self) -> bool:
+        """Whether an edit that is news may have changed what its pages run: JavaScript, or a template with some."""
+        paths = (x for x in self.untold if self.reach.uses(x) or self.daemon.scope.below(x))
+        paths = (x for x in paths if not re.search(TEST_FILE, self.daemon.scope.below(x)))
+        return any(re.search(JAVASCRIPT, path) or b"<script" in read_small_file(path) for path in paths)
+
     def doubts_of_checks(self) -> Iterator[Doubt]:
         """The checks that have neither failed nor shown that the edit is well."""
-        reach = self.reach
-        scripts = [x for x in self.untold if re.search(rf"{JAVASCRIPT}|\.html$", x) and not re.search(TEST_FILE, x)]
-        has_new_scripts = any(reach.scope.below(path) or reach.uses(path) for path in scripts)
         for check in self.daemon.checks:
             latest = check.latest
             if not latest or check.has_failed:
@@ -6290,14 +6368,14 @@ class Review:
                 yield Doubt(UncheckedReason.LOST_FETCH, subject=", ".join(sorted(latest.lost)), check=check)
             elif latest.suspect_hosts:
                 yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
-            elif latest.page and latest.page.problem and (has_new_scripts or check.has_crashed):
+            elif latest.page and latest.page.problem and (check.has_crashed or self.has_new_scripts()):
                 yield Doubt(UncheckedReason.NO_BROWSER, subject=latest.page.problem, check=check)
 
     def doubts_of_output(self) -> Iterator[Doubt]:
         """What its output leaves open: a reload with no result, tests that were not rerun, and unsearched lines."""
         activity = self.activity
         for reload in activity.reloads.values():
-            is_news = activity.round_of(reload.program) is reload and reload.at > self.told_at
+            is_news = activity.round_of(reload.program) is reload and reload.at > self.judged_at
             if is_news and not self.reach.has_served(reload.at):
                 yield Doubt(UncheckedReason.NO_RESULT)
         for name, at in activity.failed_tests.items():
@@ -6306,7 +6384,7 @@ class Review:
             if not self.faults and (cause < self.daemon.started_at or cause in self.reach.edits.times.values()):
                 yield Doubt(UncheckedReason.SOME_TESTS, subject=name)
         self.output.catch_up()
-        since = activity.round_of().at if self.daemon.is_checker else max(activity.saves[-1], self.told_at)
+        since = activity.round_of().at if self.daemon.is_checker else max(activity.saves[-1], self.judged_at)
         if self.output.unsearched_at >= since:
             yield Doubt(UncheckedReason.UNSEARCHED)
 
@@ -6316,6 +6394,7 @@ class Review:
             saved_at = next((save for save in self.activity.saves if save > at), NEVER)
             if self.cursor.looked_at < saved_at:
                 yield Doubt(UncheckedReason.UNREPEATED, subject=request)
+        # One with no name cannot be seen to pass, so only the next edit brings it up, and a restart answers it.
         failed_at = self.nameless_failure()
         saved_at = next((save for save in self.activity.saves if save > failed_at), -NEVER)
         if (
@@ -6326,7 +6405,7 @@ class Review:
             yield Doubt(UncheckedReason.UNREPEATED)
 
     def nameless_failure(self) -> float:
-        """When one that logs no access lines last printed a trace while it was serving, for a request or a task."""
+        """When a daemon that logs no access lines last printed a trace for a request or a task."""
         output = self.output
         if self.activity.sites or self.activity.logs_requests or self.daemon.is_checker:
             return -NEVER
@@ -6701,6 +6780,7 @@ class Policy(NamedTuple):
 
 SUSPENDED = "suspended by a signal, so it answers nothing"
 NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
+WAS_RESTARTED = "It was restarted, since a file that it uses has been edited."
 NO_REACTION = "No daemon reacted; nothing was checked."
 RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
 BLOCK_PREFACE = (  # the reason reaches the model with the authority of the system
@@ -7496,7 +7576,7 @@ def first_line(reviews: list[Review]) -> str:
         return f"Still busy: {names_of(busy)}."
     if not any(review.has_reacted and review.health is not Health.DOWN for review in reviews):
         return NO_REACTION
-    unchecked = [review for review in reviews if review.health is Health.UNCHECKED]
+    unchecked = [review for review in reviews if review.is_unchecked]
     return f"Not checked: {names_of(unchecked)}." if unchecked else "All settled; no new errors."
 
 
@@ -7523,9 +7603,9 @@ def state_faults(faults: Faults) -> Iterator[str]:
 def reaction(review: Review) -> str:
     """How a checked daemon took up the edit. For a site, its checks say that."""
     daemon = review.daemon
-    if review.reach.has_rebuilt(min(review.untold.values(), default=review.told_at)):
+    if review.reach.has_rebuilt(review.news_from):
         return "rebuilt" if daemon.is_checker else "reloaded"
-    if daemon.is_restart and daemon.started_at > review.told_at:
+    if daemon.is_restart and daemon.started_at > review.judged_at:
         return "restarted" if daemon.running else "ran again, with exit code 0"
     return ""
 
@@ -7628,9 +7708,8 @@ def check_evidence(review: Review, logged: list[Error]) -> list[str]:
         if check.command or not (is_explained or lines or latest.answer.is_2xx):
             lines += quoted(start_of(latest.answer.text, MAX_DETAIL_BYTES))
     seen_at = review.output.book.first_seen_at
-    since = min(review.untold.values(), default=review.told_at)
     remarks = (x for latest in review.checks.values() if latest.page for x in latest.page.remarks)
-    new = dict.fromkeys(remark for remark in remarks if seen_at.get(hash(remark), NEVER) > since)
+    new = dict.fromkeys(remark for remark in remarks if seen_at.get(hash(remark), NEVER) > review.news_from)
     return lines + quoted("\n".join(islice(new, FEW_NAMES - 2)), MAX_DETAIL_BYTES)
 
 
@@ -7690,8 +7769,8 @@ def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, looked_a
             break
         share = max(room // max(sum(bool(other.faults) for other in reviews[index:]), 1), MIN_SHARE_BYTES)
         part = review_part(review, not daemon.running and daemon in reader.topics, names_passes, share)
-        told_at = -NEVER if review.health is Health.BUSY else looked_at  # for one that is busy, the edit is still open
-        reply.extend(part).show(Shown(daemon, announced=daemon.output.log.total, looked_at=told_at))
+        told_to = -NEVER if review.health is Health.BUSY else looked_at  # for one that is busy, the edit is still open
+        reply.extend(part).show(Shown(daemon, announced=daemon.output.log.total, looked_at=told_to))
         if not part.lines:
             quiet.append(review)
     return reply.say(" ".join([f"No news from {names_of(quiet)}.", *end] if quiet else end))
@@ -7857,7 +7936,7 @@ class Tools:
         ports = contested_ports(wait)
         survey = wait.poll.survey
         if ports:
-            survey = yield from self.registry.survey(self.registry.daemons.values(), Look.STRANGERS)
+            survey = yield from self.registry.survey(self.registry.daemons.values(), Depth.STRANGERS)
         review = Review(daemon, wait.cursor)
         reply = self.reply(daemon).show(Shown(daemon, faults=review.faults.identities()))
         if wait.outcome is Outcome.RUNAWAY:
@@ -7880,14 +7959,16 @@ class Tools:
         """`daemonize_start`: run a command, unless that name runs it already, and wait for the conditions."""
 
         def steps() -> Steps[tuple[Daemon, bool]]:
+            """The daemon, and whether it is a new run."""
             old = self.registry.daemons.get(name)
             if not old or not old.running:
                 return (yield from self.launch(name, spec, asked)), True
-            self.check(name, spec)
+            if objection := self.policy.objection(spec):
+                raise Failure(f"failed to start daemon {name}: {objection}. {self.policy}")
             if not old.spec.is_twin_of(spec) or old.spec.env != spec.env:
-                holder = f"{one_line(' '.join(old.spec.command))} in {one_line(old.spec.workdir)}"
+                occupant = f"{one_line(' '.join(old.spec.command))} in {one_line(old.spec.workdir)}"
                 raise Failure(
-                    f"failed to start daemon {name}: that name is in use by {holder}, with another command, workdir"
+                    f"failed to start daemon {name}: that name is in use by {occupant}, with another command, workdir"
                     " or env. Call daemonize_stop first, or choose another name."
                 )
             if spec.restart_on_edit:  # approving this start approves them
@@ -7900,7 +7981,7 @@ class Tools:
         self.registry.secrets.learn([*self.env.items(), *spec.env.items(), *options_in(command)])
         if len(command) == 1 and " " in command[0] and not spec.program_is_in(["", *os.get_exec_path(self.env)]):
             raise Failure(f"invalid command parameter: expected {probable_command(command[0])}")
-        daemon, is_new = yield from self.registry.in_turn(name, steps())
+        daemon, is_new = yield from self.registry.run_in_order(name, steps())
         pty_note = "To change pty, stop it first." if spec.pty != daemon.spec.pty else ""
         edit_note = "It restarts on edit from now on." if spec.restart_on_edit and not is_new else ""
         reply = yield from self.await_start(daemon, asked, is_new, pty_note, edit_note)
@@ -7918,39 +7999,36 @@ class Tools:
                     raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
             old.output.restarted_at = time.monotonic()
-            return (yield from self.launch(name, old.spec, conditions, old.output))
+            return (yield from self.launch(name, old.spec, conditions, old))
 
         settings = {key: asked.pop(key) for key in SETTINGS if key in asked}
-        daemon = yield from self.registry.in_turn(name, steps())
+        daemon = yield from self.registry.run_in_order(name, steps())
         return (yield from self.await_start(daemon, daemon.asked, is_new=True))
 
-    def check(self, name: str, spec: Spec) -> None:
-        """Raise `Failure` if this client may not start `spec` now, or cannot."""
-        failure = f"failed to start daemon {name}"
+    def ensure_may_start(self, name: str, spec: Spec) -> None:
+        """Raise `Failure`, with the bare cause, if this client may not start `spec` now, or cannot."""
         if objection := self.policy.objection(spec):
-            raise Failure(f"{failure}: {objection}. {self.policy}")
+            raise Failure(f"{objection}. {self.policy}")
         if not os.path.isdir(os.fsencode(spec.workdir)):  # which raises if the locale cannot encode it
-            raise Failure(f"{failure}: workdir {one_line(spec.workdir)} does not exist, or is not a directory")
+            raise Failure(f"workdir {one_line(spec.workdir)} does not exist, or is not a directory")
         if sum(daemon.running for daemon in self.registry.daemons.values() if daemon.name != name) >= MAX_RUNNING:
-            raise Failure(f"{failure}: {MAX_RUNNING} daemons are running, which is the limit; stop one first")
+            raise Failure(f"{MAX_RUNNING} daemons are running, which is the limit; stop one first")
 
-    def launch(self, name: str, spec: Spec, asked: Json, output: Output | None = None) -> Steps[Daemon]:
-        """Start a new run under that name, in place of any present one. Given `output`, it continues that log."""
-        check = partial(self.check, name, spec)
-        output = output or Output(self.registry.max_lines)
+    def launch(self, name: str, spec: Spec, asked: Json, replaced: Daemon | None = None) -> Steps[Daemon]:
+        """Start a new run under that name. As a restart of `replaced`, it continues that one's log."""
+        ensure_may_start = partial(self.ensure_may_start, name, spec)
+        output = replaced.output if replaced else Output(self.registry.max_lines)
         try:
-            check()
+            ensure_may_start()
             daemon = Daemon(name, spec, asked, output, self.registry)
             self.registry.secrets.read_files(daemon.scope.env_files())  # as it will find them, though they may change
-            return (yield from self.registry.launch(daemon, check, self.reader.token))
+            return (yield from self.registry.launch(daemon, ensure_may_start, self.reader.token))
         except (Failure, *REFUSALS) as error:
-            failure = f"failed to start daemon {name}: "
-            why = str(error)[len(failure) :] if isinstance(error, Failure) else spawn_problem(error, spec)
-            old = self.registry.daemons.get(name)
-            if old and old.output is output and not (old.running and old.output.restarted_at > self.edits.looked_at):
-                old.end.restart_failure = why
-                old.end.restart_tried_at = time.monotonic()
-            raise Failure(failure + why) from None
+            why = str(error) if isinstance(error, Failure) else spawn_problem(error, spec)
+            if replaced and (not replaced.running or Reach(replaced).needs_restart()):  # or it is as well as before
+                replaced.end.restart_failure = why
+                replaced.end.restart_tried_at = time.monotonic()
+            raise Failure(f"failed to start daemon {name}: {why}") from None
 
     def await_start(self, daemon: Daemon, asked: Json, is_new: bool, *notes: str) -> Steps[Reply]:
         """Wait for a start's conditions, and word its reply."""
@@ -7961,6 +8039,8 @@ class Tools:
         if "url" in asked:
             wait.exchange = Exchange(Request(asked["url"]), self.cookies, self.browser)
             if is_new:  # even if it never gets to answer: the edit that mends it must be checked
+                for earlier in daemon.checks:
+                    earlier.is_of_start = False  # it stays a check, but may now go missing
                 daemon.checks.add(wait.exchange.request, self.cookies, is_of_start=True)
         with self.edits.acting():
             yield from wait.run(wait.await_start(asked, is_new))
@@ -7981,19 +8061,16 @@ class Tools:
     def keep_as_check(self, wait: Wait) -> None:
         """Make a wait's request a check, with how it has gone. With no status, only if a crash explains that."""
         exchange = wait.exchange
-        checks = wait.daemon.checks
-        if exchange and wait.goal in ("", "an answer") and not wait.daemon.stop_asked:
-            is_down = wait.daemon.has_crashed() or wait.daemon.failed or exchange.errors
-            is_its_port = not exchange.request.url.port or wait.port in wait.daemon.ports.held
-            if exchange.answer.status or exchange.request.key in checks.requests or (is_down and is_its_port):
-                check = checks.add(exchange.request, self.cookies, wait.is_start)
-                if (
-                    check.latest
-                    and check.latest.at > self.edits.latest
-                    and not (check.failed_with or check.is_of_start)
-                ):
-                    check.accept(0)  # with no edit between them, a new status is the data's doing
-                check.record(exchange)
+        daemon = wait.daemon
+        if not exchange or wait.goal not in ("", "an answer") or daemon.stop_asked:
+            return  # it was never sent
+        is_down = daemon.has_crashed() or daemon.failed or exchange.errors
+        is_its_port = not exchange.request.url.port or wait.port in daemon.ports.held
+        if exchange.answer.status or exchange.request.key in daemon.checks.requests or (is_down and is_its_port):
+            check = daemon.checks.add(exchange.request, self.cookies, wait.is_start)
+            if check.latest and check.latest.at > self.edits.latest and not check.is_of_start:
+                check.forget_status()  # with no edit between them, a new status is the data's doing
+            check.record(exchange)
 
     def wait(self, name: str | None = None, since: int | None = None, **asked: Any) -> Steps[Reply]:
         """`daemonize_wait`: the verdict on all daemons, or with a name, a wait for that one's conditions."""
@@ -8001,7 +8078,7 @@ class Tools:
         deadline = time.monotonic() + timeout
         if not name and (conditions_in(asked) or since is not None):
             raise Failure("invalid name parameter: missing; expected the daemon that the conditions, or since, are for")
-        yield from self.registry.after_turns([name] if name else self.registry.turns, timeout)
+        yield from self.registry.after_queued([name] if name else self.registry.queues, timeout)
         if not name:
             return (yield from self.judge(deadline, dict(self.reader.cursors)))[0]
         old = self.find(name)
@@ -8024,7 +8101,7 @@ class Tools:
             yield from wait.run(wait.meet(asked) if conditions_in(asked) else wait.await_news())
         yield from look
         self.keep_as_check(wait)
-        note = "" if daemon is old else "It was restarted, since a file that it uses has been edited."
+        note = "" if daemon is old else WAS_RESTARTED
         failure = f"wait for daemon {name} failed"
         return (yield from self.report(wait, wait_success(wait, asked), failure, cursor.after, note))
 
@@ -8033,14 +8110,15 @@ class Tools:
         timeout = asked.pop("timeout", DEFAULT_TIMEOUT)
         deadline = time.monotonic() + timeout
         request = Request(url, **asked)
-        yield from self.registry.after_turns([name], timeout)
+        yield from self.registry.after_queued([name], timeout)
         old = self.find_own(name, "send a request to")
         poll = Poll(self.registry, self.judged())
         poll.tick()
         yield from self.edits.look()
         # The others too, since a page is only as new as the API behind it.
         apps = [x for x in self.judged() if x.name == name or not x.is_checker or old.output.activity.runs_a_build]
-        if any(x.running and x.settled_at < self.edits.latest or Reach(x).needs_restart() for x in apps):
+        is_behind = any(app.running and app.settled_at < self.edits.latest for app in apps)
+        if is_behind or any(Reach(app).needs_restart() for app in apps):
             yield from self.take_up_edits(poll, {daemon.name for daemon in apps}, deadline)
         daemon = self.find_own(name, "send a request to")
         totals = {x: x.output.log.total for x in (daemon, *self.judged())}
@@ -8049,11 +8127,11 @@ class Tools:
         exchange = Exchange(request, self.cookies, self.browser, script)
         poll.daemons.add(daemon)
         yield from wait.run(wait.await_answer(exchange))
-        if request.method == "GET" if repeat is None else repeat:
-            self.keep_as_check(wait)
-        else:
+        if repeat is False:
             daemon.checks.requests.pop(request.key, None)
-        notes = ["" if daemon is old else "It was restarted, since a file that it uses has been edited."]
+        elif repeat or request.method == "GET" or request.key in daemon.checks.requests:
+            self.keep_as_check(wait)
+        notes = ["" if daemon is old else WAS_RESTARTED]
         if not daemon.running:
             notes.append(f"It {down_remark(daemon) if daemon.end.restart_failure else state_of(daemon)}.")
         elif exchange.answer.problem == "no connection":
@@ -8073,16 +8151,16 @@ class Tools:
             if Reach(old).needs_restart():  # or a wait that was ahead in line has done it
                 was_serving = bool(old.running and old.ports.held and not old.is_job)
                 old.ports.is_owed |= was_serving
-                new = yield from self.launch(name, old.spec, old.asked, old.output)
+                new = yield from self.launch(name, old.spec, old.asked, old)
                 new.scope.runtimes |= old.scope.runtimes
                 new.ports.is_owed = old.ports.is_owed
                 self.reader.note([Shown(old, ending=True)])  # how it ended is history now
 
         names = [daemon.name for daemon in daemons if Reach(daemon).needs_restart() and self.loop.closing_at == NEVER]
         for name in names:
-            self.registry.take_turn(name, restart(name))
+            self.registry.enqueue(name, restart(name))
         with self.edits.acting() if names else nullcontext():
-            yield from self.registry.after_turns(names, deadline - time.monotonic())
+            yield from self.registry.after_queued(names, deadline - time.monotonic())
 
     def take_up_edits(self, poll: Poll, names: Container[str], deadline: float) -> Steps[set[Daemon]]:
         """Restart the edited ones of those daemons, each once, and let all settle. Returns those still busy."""
@@ -8097,7 +8175,7 @@ class Tools:
         yield from self.restart_edited(
             (x for x in first if x.output.activity.runs_a_build), deadline
         )  # now it is built
-        yield from self.registry.after_turns(self.registry.turns, deadline - time.monotonic())
+        yield from self.registry.after_queued(self.registry.queues, deadline - time.monotonic())
         if daemons() != first:
             busy = yield from settle(poll, daemons(), deadline)
         return busy
@@ -8131,7 +8209,7 @@ class Tools:
         reviews.sort(key=lambda review: review.health)
         reply = self.reply(*runs)
         reply.limit = min(reply.limit, limit)
-        is_open = any(review.health in (Health.BUSY, Health.UNCHECKED) for review in reviews)
+        is_open = any(review.health is Health.BUSY or review.is_unchecked for review in reviews)
         reply.data["exit_code"] = 1 if any(review.faults for review in reviews) else 2 * is_open
         return verdict_report(reply, reviews, self.reader, looked_at), reviews
 
@@ -8175,7 +8253,7 @@ class Tools:
 
     def input(self, name: str, text: str, enter: bool = True, eof: bool = False) -> Steps[Reply]:
         """`daemonize_input`: type into a daemon, and show what follows."""
-        yield from self.registry.after_turns([name], DEFAULT_TIMEOUT)
+        yield from self.registry.after_queued([name], DEFAULT_TIMEOUT)
         daemon = self.find_own(name, "send input to")
         log = daemon.output.log
         before = self.reader.cursor(daemon)
@@ -8209,7 +8287,7 @@ class Tools:
             daemon.listed = False
             return daemon, was_running, total
 
-        daemon, was_running, after = yield from self.registry.in_turn(name, steps())
+        daemon, was_running, after = yield from self.registry.run_in_order(name, steps())
         if daemon.end.survivor:
             raise Failure(f"failed to stop daemon {name}: {ending(daemon)}.")
         head = "Daemon stopped successfully" if was_running else "Daemon already stopped"
@@ -8227,7 +8305,7 @@ class Tools:
         daemons = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.listed]
         if not daemons:
             return Reply("No daemons running")
-        survey = yield from self.registry.survey(daemons, Look.PORTS)
+        survey = yield from self.registry.survey(daemons, Depth.PORTS)
         reviews = (Review(daemon, self.reader.cursor(daemon)) for daemon in daemons)
         return Reply("Running daemons:", *(list_entry(review, survey, self.reader) for review in reviews))
 
@@ -8300,7 +8378,7 @@ class Tool(NamedTuple):
         arguments = {}
         for name in self.required + self.optional + self.unlisted:
             value = given.get(name)
-            # Clients of the original leave `tail` out, though its schema requires it too.
+            # Clients of mackee/mcp-daemonize leave `tail` out, though its schema requires it too.
             if (name not in self.required or name == "tail") and value in (None, ""):
                 continue
             try:

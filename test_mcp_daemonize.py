@@ -554,7 +554,8 @@ class World:
         self.scripts, self.loads, self.browser_problem, self.slept = {}, [], "", 0
         module = self.module = module_under(self)
         module.Tree = lambda spec, stop_timeout: FakeTree(self, spec)
-        module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={}, program=lambda pid: "")
+        module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={}, program=lambda pid: self.program)
+        self.program = ""  # the file that every process runs
         module.find_listeners, module.send_request, module.looks_run_programs = self.listeners, self.answer, bool
         module.Browser.start, module.Browser.load_now = (lambda browser: None), self.load
         module.time_limit = nullcontext  # a real timer, for the main thread alone
@@ -2746,6 +2747,23 @@ class ChecksTest(StoryTest):
         self.assertFails(self.world.call("restart", "d", url="/proxy"), "failed to start")
         self.assertTrue(5 < self.sent("/proxy") < 15, "the pauses must grow")
 
+    def test_a_post_that_is_a_check_stays_one_when_it_is_sent_again(self):
+        self.request("/cart", method="POST", repeat=True)
+        self.request("/cart", method="POST")
+        self.edit("a.py", RELOAD, SETTLED).shows("POST /cart 200")
+
+    def test_a_restart_with_another_url_lets_the_old_one_go_missing(self):
+        self.world.boots["d"] += " ; 0 serve / 404"
+        self.world.call("restart", "d", url="/health")
+        self.edit("a.py", RELOAD, unchecked("d"))
+        self.edit("a.py", RELOAD, SETTLED)
+
+    def test_a_port_that_a_restart_never_opened_is_an_error(self):
+        self.server("api", "node api.js", port=81, asks_port=True)
+        self.world.boots["api"] = "0 listen 82"
+        self.world.call("restart", "api", timeout=3)
+        self.edit("", "", broken("api")).shows("port 81")
+
     def test_a_request_that_a_crash_left_unanswered_is_a_check_too(self):
         self.world.save("a.py")
         self.world.play(f"0.1 say Reloading...\n{TRACEBACK} ; 0 serve /new 0", 1)
@@ -3014,7 +3032,7 @@ class EditsTest(StoryTest):
 
     def test_what_a_daemon_writes_restarts_nothing(self):
         self.server("d", "node app.js", url="/", restart_on_edit=True)
-        self.world.boots["d"] += " ; 0.05 save openapi.json state.yaml"
+        self.world.boots["d"] += " ; 0.05 save openapi.json state.yaml client.js=@generated"
         self.edit("app.js", "", SETTLED).shows("restarted")
         self.edit("db.json", "", NO_REACTION).lacks("restarted|state.yaml|GET")
         for settings in ("package.json", "state.yaml"):
@@ -3031,6 +3049,15 @@ class EditsTest(StoryTest):
         self.server("d", "nodemon app.js", url="/")
         self.world.module.MAX_FILES = 2
         self.edit("a.js b.js c.js", RELOAD, unchecked("d")).shows("Could not see all the files")
+
+    def test_an_edit_that_such_a_look_missed_is_found_by_the_next(self):
+        self.world.save("a.js")
+        self.world.play(seconds=1)
+        self.server("d", "node a.js", url="/", restart_on_edit=True)
+        self.world.module.LOOK_TIMEOUT = 1e-9
+        self.edit("a.js", "", NO_REACTION).shows("Could not see all")
+        self.world.module.LOOK_TIMEOUT = 2
+        self.edit("", "", SETTLED).shows("restarted")
 
     def test_a_workdir_that_was_deleted_is_said_to_be(self):
         self.world.save("api/a.js")
@@ -3077,6 +3104,27 @@ class LoadedTest(StoryTest):
         self.tsc()
         self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
         self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", unchecked("api")).shows("not reacted to views.py")
+
+    def test_under_a_runner_no_other_program_vouches_for_a_server_that_does_not_reload(self):
+        for other in ("[1] Watching for file changes.", "[1] VITE v8\n[1] ➜  Local: http://localhost:81/"):
+            self.new_world()
+            boot = f"0 say [0] listening\n{other} ; 0 listen 80 ; 0 listen 81"
+            self.world.start("d", "npx concurrently", boot, url="/", port=80)
+            self.world.play(seconds=3)
+            self.world.save("server.js")
+            reply = self.wait("-1 say [1] Found 0 errors.").shows("runs code from before server.js")
+            self.assertNotEqual(reply.verdict, SETTLED)
+
+    def test_a_checker_does_not_vouch_for_a_server_that_has_quit(self):
+        self.tsc()
+        self.server("d", "node app.js", url="/")
+        self.edit("app.js", "0 exit 0 ; 0.1 types.say Found 0 errors", unchecked("d")).shows("down (exit code 0)")
+
+    def test_a_program_that_was_built_in_the_project_uses_its_files(self):
+        self.world.program = os.path.join(self.world.folder, "target", "app")
+        self.server("d", "./target/app", url="/")
+        self.tsc()
+        self.edit("main.rs", "0.1 types.say done", unchecked("d")).shows("from before main.rs")
 
     def test_a_library_that_a_reloader_misses_is_in_doubt_until_a_server_takes_it_up(self):
         self.world.save(".git/HEAD api/a.js admin/a.js packages/fee.js")
@@ -4259,6 +4307,7 @@ class SecretsTest(PatientTest):
         for text, secret, mask in (
             (f"Extra inputs are not permitted [input_value='{TOKEN[:24]}...{TOKEN[-11:]}']", TOKEN, "API_TOKEN"),
             (f"[input_value='postgres://app:{PASSWORD[:6]}...{PASSWORD[-9:]}@localhost/shop']", PASSWORD, "password"),
+            (f"cannot reach postgres://app:2024#{TOKEN[::2]}@db/shop", TOKEN[::2], "password"),
             (f"ConnectionError: Max retries exceeded with url: /v1?key={TOKEN}", TOKEN, "API_TOKEN"),
             (f"    Authorization: 'Bearer {TOKEN[::-1]}',", TOKEN[::-1], "STRIPE_KEY"),
             (f"TypeError: Invalid URL\n  input: 'redis://:{PASSWORD[::-1]}@db:6379'", PASSWORD[::-1], "password"),
@@ -4321,6 +4370,9 @@ class SecretsTest(PatientTest):
             "NEXT_PUBLIC_KEY": TOKEN,
             "VITE_API_KEY": TOKEN[::-1],
             "KEYCLOAK_REALM": "shop-realm-1",
+            "SORT_KEY": "created_at",
+            "DB_URL": "jdbc:sqlserver://localhost:1433;databaseName=shop",
+            "MONGO_URL": "mongodb://db1:27017,db2:27017",
         }
         self.dotenv("\n".join(f"{name}={value}" for name, value in plain.items()))
         urls = [
