@@ -231,7 +231,7 @@ BROWSER_TIMEOUT = 10  # for the browser to start or to answer, and for a page to
 PING_TIMEOUT = 1  # for a browser that may have hung to show that it has not
 PAGE_TIMEOUT = 25  # for a page's scripts to arrive
 PAGE_QUIET = 0.2  # with no request, after which a page is at rest
-PAGE_CHATTER = 2  # after its last script, for a page that keeps making requests
+PAGE_CHATTER = 3  # after its last script, for a page that keeps working or making requests
 PAGE_PATIENCE = 5  # after its last script, for a request that gets no answer, such as a long poll
 REACTION_TIME = 2  # after a save, in which whatever a watcher says is about it
 SAVE_SLACK = 0.05  # by which a watcher may react before the save is complete
@@ -991,7 +991,7 @@ class Framework(NamedTuple):
     route: Callable[[str], Route | None] | None = None  # the route that a file defines
     # Its pages:
     echo: str = "(?!)"  # marks its own copy of what a page logged in the browser
-    runs_after_load: bool = False  # the app's code runs only once the page has connected back
+    runs_after_load: bool = False  # some of the app runs only once the server has answered the page's WebSocket
 
 
 FRAMEWORKS = (
@@ -1004,7 +1004,15 @@ FRAMEWORKS = (
         module=vite_module,
         echo=r"\[console\.error\]|\[Unhandled (?:error|rejection)\]",
     ),
-    Framework("Next", r"\bNext\.js \d", ".js", config=r"next\.config\.\w+", route=next_route, echo=r"\[browser\]"),
+    Framework(
+        "Next",
+        banner=r"\bNext\.js \d",
+        language=".js",
+        config=r"next\.config\.\w+",
+        route=next_route,
+        echo=r"\[browser\]",
+        runs_after_load=True,
+    ),
     Framework(
         "Rails",
         banner=r"\bRails \S+ application starting in development",
@@ -4034,6 +4042,7 @@ class Tab:
         self.session = ""  # and for our connection to it
         self.pages = [Page()]  # the load, and then the script's part
         self.is_handed_over = False  # whether the browser has been given the document
+        self.has_socket = False  # whether the page has opened a WebSocket
         self.requests: dict[str, tuple[str, str, str]] = {}  # by id, the kind, method and URL of each pending one
         self.active_at = time.monotonic()  # when a request last began or ended
         self.code_at = self.active_at  # when a script last arrived or ran
@@ -4127,10 +4136,10 @@ class Tab:
                 return False
             state = result.get("result", {}).get("value")  # none, if it has just gone on to another page
             has_loaded = isinstance(state, list) and (state[0] == "complete" or self.requests)
+            if not has_loaded or time.monotonic() > asked_at + PAGE_QUIET:  # it was at work until now
+                self.active_at = time.monotonic()
             if has_loaded and self.is_at_rest():
                 break
-            if not has_loaded:
-                self.active_at = time.monotonic()
         address = urlsplit(state[1])
         self.page.path = address.path if re.fullmatch(LOOPBACK, host_in(state[1])) else "another host"
         self.page.text = shorten(" ".join(state[2].split()), MAX_BODY_BYTES)
@@ -4219,7 +4228,10 @@ class Tab:
                 self.code_at = time.monotonic()
             if "errorText" in params and not params.get("canceled"):
                 self.note_failure(request, params.get("corsErrorStatus") and "CORS" or params["errorText"])
-        elif not (self.visit.is_working and method.startswith("Network.webSocket")):
+        elif method == "Network.webSocketHandshakeResponseReceived" and not self.has_socket:
+            self.has_socket = True  # a dev server may send part of the page over it
+            self.code_at = time.monotonic()
+        elif not method.startswith("Network.webSocket"):
             return
         self.active_at = time.monotonic()
 

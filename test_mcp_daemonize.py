@@ -3817,6 +3817,7 @@ class BrowserTest(AppTest):
     def test_what_is_a_failure(self):
         self.write("a.js", "export const total = (cart) =>\n  cart.items")
         self.app()
+        spin = "const end = Date.now() + 900; while (Date.now() < end);"  # as a large app does while it renders
         module = "<script type=module>import {%s} from '/a.js'; total()</script>"
         for script, html, part in (
             (
@@ -3829,6 +3830,7 @@ class BrowserTest(AppTest):
             ("fetch('/wrong').then(answer => answer.json())", "", "SyntaxError"),
             ("", "<script src=/absent.js></script>", "a script did not load: GET /absent.js gave 404"),
             ("fetch('/boom')", "", "GET /boom gave 500"),
+            (f"setTimeout(() => {{ {spin}; setTimeout(() => null.late, 100) }}, 100)", "", "reading 'late'"),
             ("try { null.a } catch (error) { console.error('%o', error) }", "", "TypeError"),
         ):
             self.assertFails(self.load(script, html), "GET /: 200\nThe page fails in a browser", part)
@@ -3888,7 +3890,7 @@ class BrowserTest(AppTest):
         self.assertRegex(self.call("logs", grep='"GET / '), r"^Daemon logs:\n[^\n]* 200 -\n\[")
 
     def test_a_page_that_loops_for_ever_costs_nothing(self):
-        self.serve(seams="m.BROWSER_TIMEOUT = 4")
+        self.serve(seams="m.BROWSER_TIMEOUT = 4; m.PAGE_CHATTER = 1")
         self.app()
         self.assertOk(self.load(""), "GET /: 200\nThe page renders")
         for script in ("while (true);", "while (true) console.error('again')"):
