@@ -230,7 +230,7 @@ LOG_DELAY = 1  # by which an access line may follow its answer
 BROWSER_TIMEOUT = 10  # for the browser to start or to answer, and for a page to run a script of ours
 PING_TIMEOUT = 1  # for a browser that may have hung to show that it has not
 PAGE_TIMEOUT = 25  # for a page's scripts to arrive
-PAGE_QUIET = 0.2  # with no request, after which a page is at rest
+PAGE_QUIET = 0.5  # with no request, after which a page is at rest. React holds a lazy page back for 0.3
 PAGE_CHATTER = 3  # after its last script, for a page that keeps working or making requests
 PAGE_PATIENCE = 5  # after its last script, for a request that gets no answer, such as a long poll
 REACTION_TIME = 2  # after a save, in which whatever a watcher says is about it
@@ -4136,7 +4136,7 @@ class Tab:
                 return False
             state = result.get("result", {}).get("value")  # none, if it has just gone on to another page
             has_loaded = isinstance(state, list) and (state[0] == "complete" or self.requests)
-            if not has_loaded or time.monotonic() > asked_at + PAGE_QUIET:  # it was at work until now
+            if not has_loaded or time.monotonic() > asked_at + PAUSE:  # it was at work until now
                 self.active_at = time.monotonic()
             if has_loaded and self.is_at_rest():
                 break
@@ -5730,6 +5730,8 @@ class Wait:
         exchange.errors = [x for x in errors if not output.is_echo(x) or (exchange.crashes and x.first < x.last)]
         if exchange.has_failed:
             output.book.note_first_sight(exchange.identity, exchange.at)
+        elif exchange.scripted:
+            exchange.errors = []  # they may be of what the script did, which no check repeats
         if status and exchange.is_of_app:
             output.note_status(request.method, request.url.bare_path, status)
         if exchange.scripted:  # it is never repeated, so its crash counts as a failed POST would
@@ -6050,6 +6052,8 @@ class CheckRun:
         has_news = edits.latest > self.cursor.looked_at
         daemons = self.poll.registry.daemons.values() if has_news or check.has_failed else [self.daemon]
         changes = [edits.latest, *(daemon.started_at for daemon in daemons)]
+        if has_news and not 200 <= latest.status < 300:  # a login may have come since
+            changes.append(self.poll.began)
         if has_news:
             changes += [daemon.output.activity.round_of().result_at for daemon in daemons if not daemon.is_checker]
         return latest.at < max(changes) or (has_news and bool(latest.page and latest.page.problem))
@@ -7492,7 +7496,7 @@ DOUBTS = {  # each is the rest of a sentence about the daemon
     UncheckedReason.NO_RESULT: "reloaded, but printed no result: read its log",
     UncheckedReason.SOME_TESTS: "has not rerun {subject}, which failed: restart it to run all tests",
     UncheckedReason.UNREPEATED: "{subject} failed earlier, and has given no 2xx since: repeat it, unless you have",
-    UncheckedReason.LAPSED: "{request} gave {before}, and now {now}: if that is not right, request it again",
+    UncheckedReason.LAPSED: "{request} gave {before}, and now {now}",
     UncheckedReason.HIDDEN_FAILURE: (
         "{request} failed with {before}, and now {now}: request it logged in, or with repeat: false to drop it"
     ),
@@ -7528,6 +7532,8 @@ def doubt_remark(doubt: Doubt, daemon: Daemon) -> str:
         )
     may_ask = doubt.reason is UncheckedReason.OLD_CODE and not daemon.output.activity.frameworks
     advice = ", or start it again with restart_on_edit" if may_ask and not daemon.output.activity.is_watcher else ""
+    if doubt.reason is UncheckedReason.LAPSED and check and not check.is_of_start:
+        advice = ", so it is dropped: request it again to have it checked"
     return DOUBTS[doubt.reason].format(**words) + advice
 
 
@@ -7625,6 +7631,9 @@ def reaction(review: Review) -> str:
 def grounds(review: Review, names_passes: bool) -> Iterator[str]:
     """What the state of a daemon that is not down rests on."""
     faults = review.faults
+    stale = [doubt for doubt in review.doubts if doubt.reason is UncheckedReason.OLD_CODE]
+    if stale and review.health is not Health.UNCHECKED:  # first, since its errors may be the old code's
+        yield doubt_remark(stale[0], review.daemon)
     errors = {*faults.new, *faults.old}
     if counted := {error for error in errors if not error.is_bare_count} or errors:
         new = len(counted.intersection(faults.new))
@@ -7640,7 +7649,7 @@ def grounds(review: Review, names_passes: bool) -> Iterator[str]:
     # One of each kind, but every lapse: those are told only once.
     doubts = {(x.reason, x.check if x.reason is UncheckedReason.LAPSED else None): x for x in reversed(review.doubts)}
     for doubt in reversed(doubts.values()):
-        if review.health is Health.UNCHECKED or doubt.reason in (UncheckedReason.OLD_CODE, UncheckedReason.LAPSED):
+        if review.health is Health.UNCHECKED or doubt.reason is UncheckedReason.LAPSED:
             yield doubt_remark(doubt, review.daemon)
     if review.daemon.usage.is_suspended and review.daemon.running:
         yield SUSPENDED

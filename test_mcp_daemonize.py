@@ -2747,6 +2747,12 @@ class ChecksTest(StoryTest):
         self.assertFails(self.world.call("restart", "d", url="/proxy"), "failed to start")
         self.assertTrue(5 < self.sent("/proxy") < 15, "the pauses must grow")
 
+    def test_a_request_that_stopped_at_a_login_is_sent_again_by_the_verdict_on_that_edit(self):
+        self.world.save("a.py")
+        self.world.play(f"{RELOAD} ; 0 serve /drafts 302", 1)
+        self.request("/drafts")
+        self.assertEqual(self.wait("0 serve /drafts 500").verdict, broken("d"))
+
     def test_a_post_that_is_a_check_stays_one_when_it_is_sent_again(self):
         self.request("/cart", method="POST", repeat=True)
         self.request("/cart", method="POST")
@@ -3829,7 +3835,7 @@ class BrowserTest(AppTest):
             ("Promise.reject(new Error('no cart'))", "", "Error: no cart"),
             ("fetch('/wrong').then(answer => answer.json())", "", "SyntaxError"),
             ("", "<script src=/absent.js></script>", "a script did not load: GET /absent.js gave 404"),
-            ("fetch('/boom')", "", "GET /boom gave 500"),
+            ("setTimeout(() => fetch('/boom'), 320)", "", "GET /boom gave 500"),  # as a lazy page does under React
             (f"setTimeout(() => {{ {spin}; setTimeout(() => null.late, 100) }}, 100)", "", "reading 'late'"),
             ("try { null.a } catch (error) { console.error('%o', error) }", "", "TypeError"),
         ):
@@ -3879,6 +3885,8 @@ class BrowserTest(AppTest):
         for script in ("6 * 7", "return 42", "await Promise.resolve(42)", "(async () => 42)()", "async () => 42"):
             self.assertOk(self.request("/", script=script), "GET /: 200", "returned:\n  | 42")
         self.assertFails(self.request("/", script="cart.add()"), "GET /: 200", "threw:\n  | ReferenceError")
+        self.assertFails(self.request("/", script="fetch('/boom', {method: 'POST'})"), "GET /: 200", "/boom gave 500")
+        self.assertOk(self.wait().lacks("but logged"), "Errors in d.", "POST /boom")
         self.assertFails(self.request("/", script="setTimeout(() => null.a)"), "GET /: 200", "fails after the script")
 
     def test_the_server_is_asked_once_and_headers_go_to_its_origin_alone(self):
@@ -5433,7 +5441,7 @@ def load_tests(loader, suites, pattern):
     others = [test for test in tests if test not in patient]
     patient = [test for test in patient if test not in heavy]
     width = 3 if WINDOWS or PORTABLE else 6
-    return unittest.TestSuite([SideBySide(others, 3), SideBySide(patient, width), SideBySide(heavy, 2)])
+    return unittest.TestSuite([SideBySide(others, 4), SideBySide(patient, width), SideBySide(heavy, 4)])
 
 
 if __name__ == "__main__":
