@@ -2904,9 +2904,8 @@ class LawsTest(StoryTest):
 
     def stories(self, count):
         for seed in range(count):
-            with self.subTest(seed=seed):
-                self.new_world()
-                yield random.Random(seed)
+            self.new_world()
+            yield random.Random(seed)
 
     def some_server(self, rng):
         command, banner = rng.choice([("node app.js", "up"), ("nodemon app.js", "up"), ("npm start", "Watching queue")])
@@ -2950,6 +2949,7 @@ class LawsTest(StoryTest):
             self.world.save("gen.js=same")
             for path in statuses:
                 self.request(path)
+            self.wait()
             for _ in range(5):
                 edited = rng.choice(["", "", "app.js"])
                 self.world.play(seconds=3)
@@ -5188,6 +5188,8 @@ class CommandLineTest(ServerTest):
         done = self.run_module("--check", module=shutil.copy(MODULE, self.folder))
         self.assertEqual((done.returncode, done.stderr), (0, ""), done.stdout)
         self.assertEqual(os.listdir(self.folder), ["mcp_daemonize.py"])
+        has_browser = product.find_browser(dict(os.environ))
+        self.assertRegex(done.stdout, f"\n{'yes' if has_browser else 'NO'} +pages are loaded in a browser")
 
     @posix_only
     def test_check_fails_when_the_product_does_and_says_what_is_not_guaranteed(self):
@@ -5197,7 +5199,9 @@ class CommandLineTest(ServerTest):
             (f"m.THIS_FILE = '{broken_copy}'", 1, "FAIL  start a web server\nfailed to start daemon check: its keeper"),
             ("sys.modules['ctypes'] = None", 0, "NO    children that also outlive"),
         ):
-            done = subprocess.run([*program(seams), "--check"], input="", capture_output=True, text=True)
+            done = subprocess.run(
+                [*program(seams), "--check", "--browser", "none"], input="", capture_output=True, text=True
+            )
             self.assertEqual(done.returncode, code, done.stdout + done.stderr)
             self.assertIn(expected, done.stdout)
 
