@@ -8156,11 +8156,8 @@ class Tools:
         if not daemon.running:
             notes.append(f"It {down_remark(daemon) if daemon.end.restart_failure else state_of(daemon)}.")
         elif exchange.answer.problem == "no connection":
-            notes.append(
-                f"Port {wait.port} is not this daemon's. It is running: {status(wait)}"
-                if wait.port
-                else "It is not listening."
-            )
+            where = f" on port {wait.port}" if wait.port else ""
+            notes.append(f"It does not listen{where}. It is running: {status(wait)}")
         notes += state_remarks(wait, Review(daemon, wait.cursor))
         return request_report(self.reply(daemon), wait, exchange, totals, *notes)
 
@@ -8193,9 +8190,8 @@ class Tools:
         yield from self.restart_edited((x for x in daemons() if not x.output.activity.runs_a_build), deadline)
         first = daemons()
         busy = yield from settle(poll, first, deadline)
-        yield from self.restart_edited(
-            (x for x in first if x.output.activity.runs_a_build), deadline
-        )  # now it is built
+        # Those that run what another daemon builds had to wait for that build.
+        yield from self.restart_edited((x for x in first if x.output.activity.runs_a_build), deadline)
         yield from self.registry.after_queued(self.registry.queues, deadline - time.monotonic())
         if daemons() != first:
             busy = yield from settle(poll, daemons(), deadline)

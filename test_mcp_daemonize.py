@@ -3739,7 +3739,7 @@ class RequestTest(AppTest):
         ):
             self.assertFails(self.request(**{"url": "/", name: value}).lacks("s3cret"), f"invalid {name} parameter")
         self.assertFails(
-            self.request(f"http://localhost:{self.stranger()}/"), "GET /: no connection", "not this daemon's"
+            self.request(f"http://localhost:{self.stranger()}/"), "GET /: no connection", "does not listen on port"
         )
 
     def test_a_token_or_a_cookie_opens_a_route_which_is_then_checked_after_each_edit(self):
