@@ -3974,7 +3974,7 @@ class DevTools:
         loop.relay(self.tree.events(), self.handle)
 
     def handle(self, event: TreeEvent) -> None:
-        """Take in a chunk of its messages, or an `TreeEvent` of its tree."""
+        """Take in a chunk of its messages, or a `TreeEvent` of its tree."""
         if isinstance(event, bytes):
             self.receive(event)
         elif event[0] == "ready":
@@ -4295,9 +4295,7 @@ class Browser:
         self.is_off = self.program == "none"
         self.hosts: list[str] = options.get("browser_host", [])
         self.devtools: DevTools | None = None
-        self.last_in_line: Task | None = (
-            None  # the last in line of the loads, which share its cookies and so take turns
-        )
+        self.last_in_line: Task | None = None  # of the loads, which share its cookies and so take turns
 
     def start(self) -> DevTools:
         """The running browser, which this starts if need be."""
@@ -5970,9 +5968,7 @@ class CheckRun:
         self.cursor = cursor
         self.cookies = cookies  # of the client that asks, for the checks that we add
         self.browser = browser
-        self.may_skip_pages = (
-            False  # whether a page has failed, or met a broken server: the other slow loads can then wait
-        )
+        self.may_skip_pages = False  # once a page has failed, or met a broken server, the other slow loads can wait
 
     def run(self, deadline: float, may_lint: bool) -> Steps[bool]:
         """Run the checks. Returns false if time ran out first."""
@@ -6316,12 +6312,9 @@ class Review:
         return any(reach.uses(path) or self.shows(path) for path in has_loaded)
 
     def shows(self, path: str) -> bool:
-        """Whether it serves an edited file that is no code of its own: a site's Markdown, or data that a page
-        fetches.
-        """
-        is_content = self.activity.sites and re.search(
-            r"/(?:src|content|docs|public)/.*\.(?:md|json)$", self.daemon.scope.below(path)
-        )
+        """Whether it serves an edited file that is not its code: a site's Markdown, or data that a page fetches."""
+        below = self.daemon.scope.below(path)
+        is_content = self.activity.sites and re.search(r"/(?:src|content|docs|public)/.*\.(?:md|json)$", below)
         return bool(is_content) or self.reach.was_fetched(path, self.untold[path])
 
     def find_doubts(self) -> Iterator[Doubt]:
@@ -7710,9 +7703,8 @@ def news_rows(review: Review) -> list[Row]:
     news = [x for x in plain_entries(output, after) if x.at >= since and (x.number, x.text) != cursor.prompt]
     notable = [x for x in news if is_notable(x, output, min(review.untold.values(), default=since) - SAVE_SLACK)]
     unasked = [x for x in news if not any(x.number in lines for lines in output.answered)]
-    if (
-        review.has_reacted or review.activity.sites
-    ):  # a rebuild says much the same each time, but a checker's result is worth a line
+    if review.has_reacted or review.activity.sites:
+        # A rebuild says much the same each time, but a checker's result is worth a line.
         unasked = [x for x in unasked if "result" in x.shape.tags and review.daemon.is_checker][-2:]
     return few_rows(sorted({*notable, *unasked}), notable, FEW_NAMES)
 
@@ -7743,9 +7735,8 @@ def review_part(review: Review, is_told: bool, names_passes: bool, room: int) ->
     evidence = evidence[: bisect(list(accumulate(len(line.encode()) + 1 for line in evidence)), room // 2)]
     room = max(room - reply_bytes([daemon.name, *said, *evidence]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
     rows = error_rows(faults, room) if faults else news_rows(review)
-    if faults and not (
-        rows or evidence or daemon.end.restart_failure or faults.requests
-    ):  # no shape matched, so its last lines must do
+    is_explained = rows or evidence or daemon.end.restart_failure or faults.requests
+    if faults and not is_explained:  # no shape matched, so its last lines must do
         after = daemon.after if is_told else review.cursor.after
         rows = list(excerpt(daemon, max(after, daemon.last - FEW_LINES), room, FEW_LINES).rows)
     if is_told:  # one line is enough of a reminder
