@@ -3875,9 +3875,14 @@ BROWSER_FLAGS = (
 BROWSER_HOSTS = ("localhost", "*.localhost", "127.0.0.1", "::1", "[::1]")  # that it may always reach
 CODE_REQUESTS = ("Document", "Script")
 DATA_REQUESTS = ("Fetch", "XHR")
+NO_ROUTE_STATUSES = (404, 405)
+HAS_GRAPHICS = (  # whether a page shows something that has no text
+    "[...document.querySelectorAll('body *')].some(element => element.shadowRoot"
+    " || element.matches('canvas, img, svg, video, iframe, object, embed, input, textarea, button'))"
+)
 WHEN_IDLE = (
     "new Promise(done => requestIdleCallback(() => done([document.readyState, location.href,"
-    " (document.body?.innerText ?? '').slice(0, 99999)]), {timeout: 500}))"
+    f" (document.body?.innerText ?? '').slice(0, 99999), {HAS_GRAPHICS}]), {{timeout: 500}}))"
 )
 AS_TEXT = (  # a script's value, once it has settled. Models also send a function that is to be called
     "async function () { const value = await (typeof this == 'function' ? this() : this);"
@@ -3912,9 +3917,10 @@ class Page:
         self.remarks: dict[str, None] = {}  # what decides nothing: a plain console.error, a fetch's 4xx, a dialog
         self.blocked: set[str] = set()  # the outside hosts from which it wanted code or data
         self.files: set[str] = set()  # the paths that it fetched from our daemons
-        self.refused: set[str] = set()  # and those to which they gave a 4xx
+        self.refused: dict[str, int] = {}  # and those to which they gave a 4xx, with that status
         self.path = ""  # where it ended up
         self.text = ""
+        self.is_blank = False  # it has neither text nor graphics
         self.value = ""  # of the script
         self.thrown = ""  # or what it threw
 
@@ -4140,9 +4146,10 @@ class Tab:
                 self.active_at = time.monotonic()
             if has_loaded and self.is_at_rest():
                 break
-        address = urlsplit(state[1])
-        self.page.path = address.path if re.fullmatch(LOOPBACK, host_in(state[1])) else "another host"
-        self.page.text = shorten(" ".join(state[2].split()), MAX_BODY_BYTES)
+        _, address, text, has_graphics = state
+        self.page.path = urlsplit(address).path if re.fullmatch(LOOPBACK, host_in(address)) else "another host"
+        self.page.text = shorten(" ".join(text.split()), MAX_BODY_BYTES)
+        self.page.is_blank = not (self.page.text or has_graphics)
         for kind, method, url in self.requests.values():
             if kind in DATA_REQUESTS:
                 self.page.remark(f"{method} {without_origin(url)} had no answer yet")
@@ -4253,7 +4260,7 @@ class Tab:
         elif kind in (*DATA_REQUESTS, "Document") and status >= 400:
             self.page.remark(line)
             if self.is_ours(url):
-                self.page.refused.add(unquote(urlsplit(url).path))
+                self.page.refused[unquote(urlsplit(url).path)] = status
 
     def note_failure(self, request: tuple[str, str, str], reason: str) -> None:
         """Judge a request of the page's that got no answer."""
@@ -4398,6 +4405,22 @@ class Exchange:
         """The status by which it is compared with earlier ones. A page that leaves is like a redirect."""
         return 302 if self.has_left else self.answer.status
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether the page that was asked for shows nothing."""
+        return self.page is not None and self.page.is_blank and not self.has_left
+
+    @property
+    def has_rendered(self) -> bool:
+        """Whether a browser saw the page through, and it stayed at its path and shows something."""
+        return self.page is not None and bool(self.page.path) and not (self.has_left or self.is_blank)
+
+    @property
+    def missing_paths(self) -> list[str]:
+        """The paths for which a daemon had no route: of the page's requests, or else its own."""
+        statuses = self.page.refused if self.page else {self.request.url.bare_path: self.answer.status}
+        return [path for path, status in statuses.items() if status in NO_ROUTE_STATUSES]
+
 
 class Check:
     """A request that the verdict repeats, or a way to compile one edited file; and how it has gone."""
@@ -4415,6 +4438,8 @@ class Check:
         self.lapsed_at = NEVER  # since when it has given a redirect or a 4xx, after a 2xx or a failure
         self.mended_at = -NEVER  # when it passed after a failure
         self.has_crashed = False  # in the browser, the last time that one saw it through
+        self.blank_since = NEVER  # since when its page has shown nothing
+        self.missing_since: dict[str, float] = {}  # by path, since when there has been no route for it
 
     def record(self, exchange: Exchange) -> None:
         """Take in how it went this time."""
@@ -4424,7 +4449,10 @@ class Check:
         if exchange.page and not exchange.page.problem:
             self.has_crashed = bool(exchange.crashes)
             if earlier and earlier.page:
-                exchange.lost = (exchange.page.refused - exchange.page.files) & earlier.page.files
+                exchange.lost = (exchange.page.refused.keys() - exchange.page.files) & earlier.page.files
+        seen_at = exchange.at if earlier or not self.is_of_start else -NEVER  # how the app began is no news
+        self.blank_since = min(self.blank_since, seen_at) if exchange.is_blank else NEVER
+        self.missing_since = {path: self.missing_since.get(path, seen_at) for path in exchange.missing_paths}
         if exchange.has_failed:
             if exchange.answer.problem != "no connection":  # which says nothing of this route
                 self.failed_with = str(exchange.answer.status or exchange.answer.problem)
@@ -6119,12 +6147,18 @@ class UncheckedReason(Enum):
     UNREPEATED = 9  # a request that is no check has failed
     LAPSED = 10  # a check that passed gives a redirect or a 4xx
     LOST_FETCH = 11  # so does a request that a page makes
-    HIDDEN_FAILURE = 12  # a check that failed stops at a login
-    NOT_COMPILED = 13  # it answered the request for a module with something else
-    NO_BROWSER = 14  # none ran a page's scripts
-    BLOCKED_HOST = 15  # a page failed, perhaps for lack of an outside host
-    UNSEARCHED = 16  # lines went by too fast
-    UNSEEN = 17  # the look for edits did not finish
+    NOT_FOUND = 12  # a check, or a request that its page makes, has newly found no route
+    BLANK_PAGE = 13  # a page has newly shown nothing
+    HIDDEN_FAILURE = 14  # a check that failed stops at a login
+    NOT_COMPILED = 15  # it answered the request for a module with something else
+    NO_BROWSER = 16  # none ran a page's scripts
+    BLOCKED_HOST = 17  # a page failed, perhaps for lack of an outside host
+    UNSEARCHED = 18  # lines went by too fast
+    UNSEEN = 19  # the look for edits did not finish
+
+
+# These may be what the agent meant, so each holds up one verdict and no later one.
+TOLD_ONCE = (UncheckedReason.LAPSED, UncheckedReason.LOST_FETCH, UncheckedReason.NOT_FOUND, UncheckedReason.BLANK_PAGE)
 
 
 class Doubt(NamedTuple):
@@ -6379,6 +6413,21 @@ class Review:
                 yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
             elif latest.page and latest.page.problem and (check.has_crashed or self.has_new_scripts()):
                 yield Doubt(UncheckedReason.NO_BROWSER, subject=latest.page.problem, check=check)
+            elif missing := self.missing_routes(check):
+                yield Doubt(UncheckedReason.NOT_FOUND, subject=", ".join(missing), check=check)
+            elif self.judged_at < check.blank_since < NEVER:
+                yield Doubt(UncheckedReason.BLANK_PAGE, check=check)
+
+    def missing_routes(self, check: Check) -> list[str]:
+        """The paths for which a check has newly found no route. If /posts/1 is served, /posts/9 lacks only a row."""
+
+        def route(path: str) -> str:
+            return re.sub(r"/[^/]*\d[^/]*/?$", "/ID", path)
+
+        paths = [path for path, at in check.missing_since.items() if at > self.judged_at and not check.file]
+        daemons = self.daemon.registry.daemons.values() if paths else ()
+        served = {route(path) for daemon in daemons for path in daemon.output.served}
+        return [path for path in paths if route(path) not in served]
 
     def doubts_of_output(self) -> Iterator[Doubt]:
         """What its output leaves open: a reload with no result, tests that were not rerun, and unsearched lines."""
@@ -7351,7 +7400,7 @@ def page_lines(exchange: Exchange, page: Page, logged: list[Error]) -> Iterator[
     elif exchange.has_left:
         yield f"In a browser it went on to {one_line(page.path)}."
     else:
-        yield "The page renders in a browser."
+        yield "The page is blank in a browser." if page.is_blank else "The page renders in a browser."
     yield from crash_lines(page.errors.values(), logged)
     yield from quoted("\n".join(islice(page.remarks, FEW_NAMES)), MAX_DETAIL_BYTES)
 
@@ -7494,6 +7543,8 @@ DOUBTS = {  # each is the rest of a sentence about the daemon
         "{request} failed with {before}, and now {now}: request it logged in, or with repeat: false to drop it"
     ),
     UncheckedReason.LOST_FETCH: "{path} used to fetch {subject}, and now gets a 4xx for it",
+    UncheckedReason.NOT_FOUND: "found no route for {subject}: mend that, unless it is meant",
+    UncheckedReason.BLANK_PAGE: "nothing renders at {path}: mend that, unless it is meant",
     UncheckedReason.NOT_COMPILED: "did not compile {file} when asked",
     UncheckedReason.NO_BROWSER: "no browser ran the scripts of {path}: {subject}",
     UncheckedReason.BLOCKED_HOST: "{path} fails in a browser, " + blocked_remark("{subject}"),
@@ -7539,6 +7590,8 @@ def check_remark(check: Check, latest: Exchange, daemon: Daemon) -> str:
     remark = f"{request_name(check.request)}{' ' if latest.answer.status else ': '}{outcome_of(latest.answer)}"
     if latest.page and latest.has_left:
         return f"{remark} and went on to {one_line(latest.page.path)}"
+    if latest.is_blank:
+        return f"{remark} with a blank page"
     if latest.errors and latest.answer.is_2xx:
         return f"{remark} but logged an error"
     return f"{remark} (no browser ran it)" if latest.is_page and not latest.page else remark
@@ -7555,7 +7608,7 @@ def checks_remark(review: Review, names_passes: bool) -> str:
             continue
         if has_passed and (check.command or check.is_module):
             files.append(check_remark(check, latest, review.daemon))
-        elif has_passed and latest.page and latest.page.path and not (latest.has_left or latest.suspect_hosts):
+        elif has_passed and latest.has_rendered and not latest.suspect_hosts:
             pages.append(one_line(check.request.url.path))
         elif check.has_failed or not (check.command or check.is_module):
             remarks.append(check_remark(check, latest, review.daemon))
@@ -7639,10 +7692,10 @@ def grounds(review: Review, names_passes: bool) -> Iterator[str]:
     if review.health in (Health.CHECKED, Health.UNCHECKED):
         yield reaction(review)
     yield checks_remark(review, names_passes)
-    # One of each kind, but every lapse: those are told only once.
-    doubts = {(x.reason, x.check if x.reason is UncheckedReason.LAPSED else None): x for x in reversed(review.doubts)}
+    # One of each kind, but all of those that no later verdict will tell.
+    doubts = {(x.reason, x.check if x.reason in TOLD_ONCE else None): x for x in reversed(review.doubts)}
     for doubt in reversed(doubts.values()):
-        if review.health is Health.UNCHECKED or doubt.reason is UncheckedReason.LAPSED:
+        if review.health is Health.UNCHECKED or doubt.reason in TOLD_ONCE:
             yield doubt_remark(doubt, review.daemon)
     if review.daemon.usage.is_suspended and review.daemon.running:
         yield SUSPENDED

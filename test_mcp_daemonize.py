@@ -535,8 +535,8 @@ class FakeTree:
     def page(self, words):
         """`PATH [FINDING|FINDING...]`: that path is a page with scripts, in which a browser finds those.
 
-        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `misses PATH` (with a 4xx), `lacks HOST`
-        or `leaves PATH`.
+        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `refuses PATH` (with 401), `misses PATH`
+        (with 404), `lacks HOST`, `leaves PATH` or `shows nothing`.
         """
         path, _, findings = words.partition(" ")
         self.scripts[path] = [finding.split(" ", 1) for finding in findings.split("|") if finding]
@@ -625,8 +625,10 @@ class World:
         for kind, text in () if page.problem else self.scripts[path]:
             if kind in ("throws", "catches"):
                 page.fail(module.PageError(text, is_caught=kind == "catches"))
-            elif kind == "misses":
-                page.refused.add(text)
+            elif kind in ("refuses", "misses"):
+                page.refused[text] = 401 if kind == "refuses" else 404
+            elif kind == "shows":
+                page.is_blank = True
             elif kind == "leaves":
                 page.path = text
             else:
@@ -2705,6 +2707,14 @@ class ChecksTest(StoryTest):
         self.edit("a.py", f"{RELOAD} ; 0 serve / 302", unchecked("d"))
         self.edit("a.py", RELOAD, SETTLED).shows("GET / 302")
 
+    def test_a_check_that_has_never_found_its_route_is_not_checked_once_but_a_missing_row_is_no_doubt(self):
+        self.world.play("0 serve /tags 404 ; 0 serve /users/9 405 ; 0 serve /posts/9 404", 1)
+        for path in ("/tags", "/users/9", "/posts/1", "/posts/9"):
+            self.request(path)
+        reply = self.edit("a.py", RELOAD, unchecked("d"))
+        self.assertEqual(re.findall(r"no route for (\S+):", reply), ["/tags", "/users/9"])
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /tags 404")
+
     def test_a_status_that_changes_with_no_edit_is_the_new_one_to_expect(self):
         self.request("/item/1")
         self.world.play("0 serve /item/1 404", 1)
@@ -2853,8 +2863,25 @@ class PagesTest(StoryTest):
         reply.shows("  | SyntaxError: no export").lacks("no cart|Unhandled")
 
     def test_a_fetch_that_used_to_succeed_and_is_now_refused_is_not_checked_once(self):
-        self.edit("a.ts", "0 page / fetches /api/me|misses /api/admin", SETTLED)
-        self.edit("a.ts", "0 page / misses /api/me|misses /api/admin", unchecked("d")).shows("used to fetch /api/me,")
+        self.edit("a.ts", "0 page / fetches /api/me|refuses /api/admin", SETTLED)
+        self.edit("a.ts", "0 page / refuses /api/me|refuses /api/admin", unchecked("d")).shows("used to fetch /api/me,")
+        self.edit("a.ts", "", SETTLED)
+
+    def test_a_new_fetch_that_finds_no_route_is_not_checked_once(self):
+        self.edit("a.ts", "0 page / misses /api/tag", unchecked("d")).shows("no route for /api/tag:")
+        self.edit("a.ts", "", SETTLED).lacks("no route")
+        self.edit("a.ts", "0 page / misses /api/tag|misses /api/cart", unchecked("d")).shows("no route for /api/cart:")
+
+    def test_a_page_that_goes_blank_is_not_checked_once_each_time(self):
+        for _ in range(2):
+            self.edit("a.ts", "0 page / shows nothing", unchecked("d")).shows("nothing renders at /:")
+            self.edit("a.ts", "", SETTLED).shows("GET / 200 with a blank page").lacks("renders")
+            self.edit("a.ts", "0 page /", SETTLED).shows("/ renders")
+
+    def test_how_the_starts_page_began_is_no_doubt(self):
+        self.new_world()
+        self.world.scripts["/"] = [("shows", "nothing"), ("misses", "/api/me")]
+        self.vite()
         self.edit("a.ts", "", SETTLED)
 
     def test_a_failure_that_a_blocked_host_may_explain_is_not_checked(self):
@@ -3813,10 +3840,10 @@ class BrowserTest(AppTest):
     def serve(self, *flags, seams=""):
         return super().serve(*flags, seams=f"m.LISTEN_TIME = 0\n{seams}")  # no watcher is there to wait for
 
-    def page(self, script, html="", name="index.html"):
+    def page(self, script, html="Shop", name="index.html"):
         self.write(name, f"<body>{html}<script>{script}</script>")
 
-    def load(self, code, html="", **arguments):
+    def load(self, code, html="Shop", **arguments):
         self.page(code, html)
         return self.request("/", **arguments)
 
@@ -3858,8 +3885,21 @@ class BrowserTest(AppTest):
             self.load("setInterval(() => fetch('/echo'), 50); fetch('/poll')"), "GET /: 200\nThe page renders"
         )
 
+    def test_a_page_is_blank_with_neither_text_nor_graphics(self):
+        self.app()
+        shadow = "document.querySelector('p').attachShadow({mode: 'open'}).append('Shop')"
+        self.assertOk(self.load("", "<p> </p>"), "GET /: 200\nThe page is blank")
+        self.assertOk(self.load("", "<canvas></canvas>"), "GET /: 200\nThe page renders")
+        self.assertOk(self.load(shadow, "<p></p>"), "GET /: 200\nThe page renders")
+
+    def test_a_new_fetch_that_finds_no_route_is_not_checked(self):
+        self.page("")
+        self.app(url="/")
+        self.page("fetch('/tags'); fetch('/me')")
+        self.assertOk(self.wait(), "Not checked: d.", "no route for /tags:")
+
     def test_plain_files_are_checked_after_each_edit_and_never_from_a_cache(self):
-        self.page("", "<script src=a.js></script>")
+        self.page("", "Shop<script src=a.js></script>")
         for text, first_line in (("1", ""), ("a +* 1", "Errors in d."), ("a = 2", "All settled")):
             self.write("a.js", text)
             os.utime(Path(self.folder, "a.js"), (1e9, 1e9))  # which a browser would take to be long unchanged
@@ -3875,7 +3915,7 @@ class BrowserTest(AppTest):
         self.assertOk(self.request("/me"), "GET /me: 200")
         self.request("/logout", repeat=False)
         with_token = "fetch('/me', {headers: {Authorization: 'Bearer ' + localStorage.token}})"
-        self.assertOk(self.load(f"{with_token}.then(x => document.body.append(x.status))"), "GET /: 200", "| 200")
+        self.assertOk(self.load(f"{with_token}.then(x => document.body.append(x.status))"), "GET /: 200", "Shop200")
         self.assertOk(self.request("/me.html", headers=["Authorization: Bearer t0ken"]), "GET /me.html: 200", "Hi Zoe")
         self.assertEqual(len(self.call("logs", grep="POST /login").lines), 1)
 

@@ -29,7 +29,7 @@ def set_up(name, label):
         host.config.unlink()
     shutil.copy(SERVER, host.project)
     subprocess.run([sys.executable, "mcp_daemonize.py", "--setup", name], cwd=host.project, check=True, stdout=-3)
-    (host.project / "index.html").write_text("<script src=app.js></script>")
+    (host.project / "index.html").write_text("Shop<script src=app.js></script>")
     (host.project / "app.js").write_text(GOOD)
     return host
 
