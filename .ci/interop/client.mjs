@@ -15,12 +15,13 @@ const call = async (tool, given) =>
 
 try {
   assert.match(client.getInstructions(), /daemonize_start/);
-  assert.equal((await client.listTools()).tools.length, 7);
+  assert.equal((await client.listTools()).tools.length, 8);
   const web = "require('http').createServer((q, s) => { console.log('saw', q.url); s.end('hi') }).listen(0)";
   const started = await call("start", { command: [process.execPath, "-e", web], workdir: process.cwd(), timeout: 30 });
   const [url] = started.match(/http:\S+/);
   assert.equal(await (await fetch(`${url}/page`)).text(), "hi");
   assert.match(await call("wait", { wait_for: "saw" }), /1: saw \/page/);
+  assert.match(await call("request", { url: "/api" }), /^GET \/api: 200\n {2}\| hi/);
   assert.match(await call("stop"), /^Daemon stopped successfully/);
   await assert.rejects(fetch(url));
 } finally {

@@ -224,7 +224,7 @@ class OtherServersTest(DevServerTest):
         debugger, app = sorted((free_port(), self.port))
         serve = f"setTimeout(() => require('http').createServer((_, r) => r.end('app')).listen({app}), 1000)"
         reply = self.start("node", f"--inspect={debugger}", "-e", serve, url="/")
-        self.assertRegex(reply, rf':{debugger} \(debugger\).*\nGET /: 200, body "app"')
+        self.assertRegex(reply, rf":{debugger} \(debugger\).*\nGET /: 200\n  \| app")
 
     def test_puma_which_does_not_reload(self):
         app = "run ->(env) {{ [200, {{}}, [{}]] }}\n"
