@@ -6407,16 +6407,21 @@ class Review:
                     yield Doubt(UncheckedReason.HIDDEN_FAILURE, check=check)
                 elif check.lapsed_at > self.cursor.judged_at:
                     yield Doubt(UncheckedReason.LAPSED, check=check)
-            elif latest.lost and latest.at > self.cursor.judged_at:
-                yield Doubt(UncheckedReason.LOST_FETCH, subject=", ".join(sorted(latest.lost)), check=check)
-            elif latest.suspect_hosts:
-                yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
-            elif latest.page and latest.page.problem and (check.has_crashed or self.has_new_scripts()):
-                yield Doubt(UncheckedReason.NO_BROWSER, subject=latest.page.problem, check=check)
-            elif missing := self.missing_routes(check):
-                yield Doubt(UncheckedReason.NOT_FOUND, subject=", ".join(missing), check=check)
-            elif self.judged_at < check.blank_since < NEVER:
-                yield Doubt(UncheckedReason.BLANK_PAGE, check=check)
+            else:
+                yield from self.doubt_of_answer(check, latest)
+
+    def doubt_of_answer(self, check: Check, latest: Exchange) -> Iterator[Doubt]:
+        """The first reason, if any, why a check that kept its status has proved nothing."""
+        if latest.lost and latest.at > self.cursor.judged_at:
+            yield Doubt(UncheckedReason.LOST_FETCH, subject=", ".join(sorted(latest.lost)), check=check)
+        elif latest.suspect_hosts:
+            yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
+        elif latest.page and latest.page.problem and (check.has_crashed or self.has_new_scripts()):
+            yield Doubt(UncheckedReason.NO_BROWSER, subject=latest.page.problem, check=check)
+        elif missing := self.missing_routes(check):
+            yield Doubt(UncheckedReason.NOT_FOUND, subject=", ".join(missing), check=check)
+        elif self.judged_at < check.blank_since < NEVER:
+            yield Doubt(UncheckedReason.BLANK_PAGE, check=check)
 
     def missing_routes(self, check: Check) -> list[str]:
         """The paths for which a check has newly found no route. If /posts/1 is served, /posts/9 lacks only a row."""
