@@ -4450,9 +4450,10 @@ class Check:
             self.has_crashed = bool(exchange.crashes)
             if earlier and earlier.page:
                 exchange.lost = (exchange.page.refused.keys() - exchange.page.files) & earlier.page.files
-        seen_at = exchange.at if earlier or not self.is_of_start else -NEVER  # how the app began is no news
-        self.blank_since = min(self.blank_since, seen_at) if exchange.is_blank else NEVER
-        self.missing_since = {path: self.missing_since.get(path, seen_at) for path in exchange.missing_paths}
+        if not exchange.has_failed and not (exchange.page and exchange.page.problem):  # or it stopped short
+            seen_at = exchange.at if earlier or not self.is_of_start else -NEVER  # how the app began is no news
+            self.blank_since = min(self.blank_since, seen_at) if exchange.is_blank else NEVER
+            self.missing_since = {path: self.missing_since.get(path, seen_at) for path in exchange.missing_paths}
         if exchange.has_failed:
             if exchange.answer.problem != "no connection":  # which says nothing of this route
                 self.failed_with = str(exchange.answer.status or exchange.answer.problem)

@@ -2883,6 +2883,8 @@ class PagesTest(StoryTest):
         self.world.scripts["/"] = [("shows", "nothing"), ("misses", "/api/me")]
         self.vite()
         self.edit("a.ts", "", SETTLED)
+        self.edit("a.ts", "0 page / throws TypeError: no cart", broken("d"))  # with Vite's overlay, and no fetch
+        self.edit("a.ts", "0 page / shows nothing|misses /api/me", SETTLED)
 
     def test_a_failure_that_a_blocked_host_may_explain_is_not_checked(self):
         for findings, verdict in (
