@@ -168,6 +168,7 @@ MAX_PAGE_REQUESTS = 1000  # that we follow at once
 MAX_CHECKS = 8  # repeated requests of a daemon, besides its start's url
 MAX_COOKIES = 500  # of one client
 MAX_PAGE_ERRORS = 20  # of one kind that we keep of a page
+MAX_SCRIPT_BYTES = MIB  # of a script whose source map we read
 MAX_BROWSER_BYTES = 32 * MIB  # in one message from the browser, or on their way to it
 MAX_RELOADS = 5  # with no edit between them, before a daemon is taken to keep restarting
 MAX_EDITS = 1000  # that we remember
@@ -807,6 +808,7 @@ RUNNER = (  # the forms of Compose and foreman, concurrently, turbo, and pnpm
 )
 ANY_PREFIX = r"(?=\S{0,30}[A-Za-z])(?:\S{1,40} +){0,2}?\S{0,40}[]:|>)»│┃](?: |$)"  # once it has been seen to repeat
 WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that they run
+QUOTED_SOURCE = r"(?m)^[ >]*\d+ +\|"  # a numbered line of code, as Vite and Next show around an error
 FOLDED = "library frames"
 PRINTED_FOR_US = "printed for this request"
 LOWER = bytes(range(256)).lower()
@@ -3859,6 +3861,56 @@ class Outbox:
 
 
 # ======================================================================================
+# Source maps: from a place in a script as it was served, to the place in the file that the agent edits
+# ======================================================================================
+# Vite adds lines to a component as it compiles it, so the browser's line numbers would point at the wrong code.
+
+INLINE_SOURCE_MAP = r"//# sourceMappingURL=data:[^,\n]*;base64,(\S+)\s*$"
+BASE64_DIGITS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
+
+
+def segment_numbers(segment: str) -> Iterator[int]:
+    """The numbers of one segment of a source map.
+
+    Each digit holds five bits, the lowest first, and a sixth that is set if more follow. A number's lowest bit is its
+    sign.
+    """
+    value = shift = 0
+    for digit in map(BASE64_DIGITS.index, segment):
+        value |= (digit & 31) << shift
+        shift += 5
+        if not digit & 32:
+            yield -(value >> 1) if value & 1 else value >> 1
+            value = shift = 0
+
+
+def source_place(script: str, line: int, column: int) -> tuple[int, int] | None:
+    """The line and column in a script's source, all counted from 1. None, unless it has an inline map of one file."""
+    import base64
+
+    found = re.search(INLINE_SOURCE_MAP, script)
+    if not found:
+        return None
+    source_map = json.loads(base64.b64decode(found[1]))
+    if len(source_map["sources"]) != 1:
+        return None
+    place = None
+    source_line = source_column = 1
+    for served_line, segments in enumerate(source_map["mappings"].split(";")[:line], 1):
+        served_column = 1
+        for segment in filter(None, segments.split(",")):
+            column_step, *source_steps = segment_numbers(segment)  # each is counted from the segment before
+            served_column += column_step
+            if not source_steps:
+                continue
+            source_line += source_steps[1]
+            source_column += source_steps[2]
+            if served_line == line and (served_column <= column or not place):
+                place = (source_line, source_column)
+    return place
+
+
+# ======================================================================================
 # Browser: one page in; its errors and its text out
 # ======================================================================================
 # We speak the DevTools protocol over Chrome's debugging pipe: JSON messages, each ended by NUL.
@@ -3888,6 +3940,7 @@ AS_TEXT = (  # a script's value, once it has settled. Models also send a functio
     "async function () { const value = await (typeof this == 'function' ? this() : this);"
     " return typeof value == 'string' ? value : value?.outerHTML ?? JSON.stringify(value) }"
 )
+FRAME_PLACE = r"(?<=[ (])(/[^\s:]*):(\d+):(\d+)"  # a path, line and column, once `without_origin` has cut the URL
 FAILED_FETCH = r"ReferenceError|Failed to fetch|Network ?Error"  # as a page shows that it lacks an outside host
 
 
@@ -3960,7 +4013,9 @@ def page_error(thrown: Json, place: str = "", is_caught: bool = False) -> PageEr
 
 def thrown_error(details: Json) -> PageError:
     """An error, from the browser's details of an exception."""
-    place = f"at {details['url']}:{details['lineNumber'] + 1}" if details.get("url") else ""
+    place = ""
+    if details.get("url"):
+        place = f"at {details['url']}:{details['lineNumber'] + 1}:{details['columnNumber'] + 1}"
     return page_error(details.get("exception", {"value": details["text"]}), place)
 
 
@@ -4050,6 +4105,7 @@ class Tab:
         self.is_handed_over = False  # whether the browser has been given the document
         self.has_socket = False  # whether the page has opened a WebSocket
         self.requests: dict[str, tuple[str, str, str]] = {}  # by id, the kind, method and URL of each pending one
+        self.scripts: dict[str, str] = {}  # by path, the request's id for each script whose map we may read
         self.active_at = time.monotonic()  # when a request last began or ended
         self.code_at = self.active_at  # when a script last arrived or ran
 
@@ -4153,7 +4209,27 @@ class Tab:
         for kind, method, url in self.requests.values():
             if kind in DATA_REQUESTS:
                 self.page.remark(f"{method} {without_origin(url)} had no answer yet")
+        page = self.page
+        for key, error in list(page.errors.items())[:FEW_NAMES]:
+            frames = []
+            for frame in error.frames:
+                frames.append((yield from self.in_source(frame)))
+            page.errors[key] = error._replace(frames=tuple(frames))
         return True
+
+    def in_source(self, frame: str) -> Steps[str]:
+        """A frame with the line and column of its source file. It stays as it is if its script has no map."""
+        found = re.search(FRAME_PLACE, frame)
+        if not found or found[1] not in self.scripts:
+            return frame
+        path, line, column = found.groups()
+        deadline = min(self.deadline, time.monotonic() + PING_TIMEOUT)
+        options = {"requestId": self.scripts[path]}
+        result = yield from self.devtools.ask(deadline, self.session, "Network.getResponseBody", **options)
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):  # a map may be malformed
+            if place := source_place((result or {}).get("body", ""), int(line), int(column)):
+                return frame.replace(found[0], f"{path}:{place[0]}:{place[1]}")
+        return frame
 
     def run_script(self) -> Steps[None]:
         """Run the agent's script in the page, and keep its value. If it leaves the page, it has none."""
@@ -4231,8 +4307,11 @@ class Tab:
                 del self.requests[key]
         elif method in ("Network.loadingFinished", "Network.loadingFailed") and key in self.requests:
             request = self.requests.pop(key)
-            if request[0] in CODE_REQUESTS:
+            kind, _, url = request
+            if kind in CODE_REQUESTS:
                 self.code_at = time.monotonic()
+            if kind == "Script" and self.is_ours(url) and params.get("encodedDataLength", 0) <= MAX_SCRIPT_BYTES:
+                put_newest(self.scripts, urlsplit(url).path, key, MAX_FILES)
             if "errorText" in params and not params.get("canceled"):
                 self.note_failure(request, params.get("corsErrorStatus") and "CORS" or params["errorText"])
         elif method == "Network.webSocketHandshakeResponseReceived" and not self.has_socket:
@@ -5753,8 +5832,9 @@ class Wait:
             exchange.answer = Answer(problem="no answer")  # we cannot tell that the port is closed
         output.answered.append(range(self.sent_after + 1, output.log.total + 1))
         errors = [error for error in self.logged_errors() if not output.activity.is_routine(error.headline.text)]
-        # The browser decides what is a crash. A framework's copy of one is kept only for the place that it adds.
-        exchange.errors = [x for x in errors if not output.is_echo(x) or (exchange.crashes and x.first < x.last)]
+        # The browser decides what is a crash. A framework's copy of one is kept only if it has found the source.
+        useful = [x for x in errors if exchange.crashes and re.search(QUOTED_SOURCE, x.text)]
+        exchange.errors = [x for x in errors if not output.is_echo(x) or x in useful]
         if exchange.has_failed:
             output.book.note_first_sight(exchange.identity, exchange.at)
         elif exchange.scripted:

@@ -16,6 +16,7 @@ logs an error each time. `edit` calls daemonize_wait a second after the save, an
 and `lacks` check the wording of the rest.
 """
 
+import base64
 import errno
 import heapq
 import http.server
@@ -2854,10 +2855,12 @@ class PagesTest(StoryTest):
         self.edit("a.ts", f"0 page / remarks no key ; {echo}", SETTLED).shows("| no key")
         self.edit("a.ts", "", SETTLED).lacks("no key")
 
-    def test_vites_copy_of_a_crash_is_preferred(self):
+    def test_vites_copy_of_a_crash_is_preferred_if_it_has_found_the_source(self):
         echo = "0 serve / 200 [vite] (client) [Unhandled error] TypeError: no cart\n > f src/a.ts:3:1"
-        reply = self.edit("a.ts", f"0 page / throws TypeError: no cart ; {echo}", broken("d")).shows("src/a.ts:3")
+        crash = f"0 page / throws TypeError: no cart ; {echo}"
+        reply = self.edit("a.ts", f"{crash}\n    3  |  cart.total()", broken("d")).shows("src/a.ts:3")
         self.assertEqual(reply.count("no cart"), 1)
+        self.edit("a.ts", crash, broken("d")).shows("  | TypeError: no cart").lacks("src/a.ts:3")
         placeless = "0 serve / 200 [vite] (client) [Unhandled error] SyntaxError: no export"
         reply = self.edit("a.ts", f"0 page / throws SyntaxError: no export ; {placeless}", broken("d"))
         reply.shows("  | SyntaxError: no export").lacks("no cart|Unhandled")
@@ -3869,6 +3872,23 @@ class BrowserTest(AppTest):
             ("try { null.a } catch (error) { console.error('%o', error) }", "", "TypeError"),
         ):
             self.assertFails(self.load(script, html), "GET /: 200\nThe page fails in a browser", part)
+
+    def test_a_frame_has_the_line_of_the_source_if_a_map_tells_it(self):
+        self.app()
+        code = "const a = 1\nconst b = 2; null.total\n//# sourceMappingURL=data:application/json;base64,"
+        # Line 2 has segments at columns 1, 5 (with no source), 14 and 30. The third is at 41:3 in the source.
+        mappings = "AA2CI;AALA,I,SAEF,gBACA"
+        for source_map, padding, place in (
+            ({"sources": ["a.ts"], "mappings": mappings}, 0, "41:3"),
+            ({"sources": ["a.ts", "b.ts"], "mappings": mappings}, 0, "2:19"),
+            ({"sources": ["a.ts"], "mappings": "A?;AA"}, 0, "2:19"),
+            ([], 0, "2:19"),
+            ({"sources": ["a.ts"], "mappings": mappings}, 2_000_000, "2:19"),
+        ):
+            encoded = base64.b64encode(json.dumps(source_map).encode()).decode()
+            self.write("a.js", code + encoded + " " * padding)
+            reply = self.load("", "<script src=/a.js?t=1></script>")
+            self.assertFails(reply, "GET /: 200\nThe page fails in a browser", f"at /a.js:{place}")
 
     def test_what_is_none(self):
         self.app()
