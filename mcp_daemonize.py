@@ -796,7 +796,7 @@ LEAD_IN = (  # what is said before the message: where it is, which test, or the 
 )
 LIBRARY = (
     r"(?:site|dist)-packages|[/\\]lib[/\\](?:python3|ruby)|\\Lib\\|<frozen |\.pyx\"|node_modules|\bnode:|/gems/"
-    r"|<internal:"
+    r"|<internal:|_next_dist_"
     r"|^\s*[\w-]+ \([\d.]+\) lib/|/go[\d./-]*(?:libexec)?/src/\w+/|/pkg/mod/|/rustc/|\.cargo/|[/\\]vendor[/\\]"
     r"|\((?:<anonymous>|index \d+)\)|at (?:Microsoft|System)\.|\((?:elixir|stdlib|phoenix|plug|ecto|bandit)\w* [\d.]+\)"
     r"|at (?:[\w.]+/+)?(?:javax?|jdk|sun|jakarta|kotlin|org\.(?:springframework|apache|junit|eclipse|hibernate))\."

@@ -78,4 +78,4 @@ class PagesTest(OfficialClientTest):
         command = ["node_modules/.bin/next", "dev", "-H", "127.0.0.1", "-p", free_port()]
         self.start(*command, url="/", env=["NEXT_TELEMETRY_DISABLED=1"], timeout=80)
         self.break_and_mend("app/clock.js", 'name: "Ann"', "", r"(?s)reading 'length'.*clock.js")
-        self.break_and_mend("app/clock.js", '"same"', "typeof window", "Hydration failed")
+        self.break_and_mend("app/clock.js", '"same"', "typeof window", "(?s)Hydration failed(?!.*completeWork)")
