@@ -3598,7 +3598,7 @@ def is_secret_name(name: str) -> bool:
 
 def read_env_file(path: str) -> Iterator[tuple[str, str]]:
     """The names and values in a .env file. Libraries differ over escapes and `#`, so a name comes with each reading."""
-    text = read_small_file(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", read_small_file(path).decode("utf-8-sig", "replace"))
     for name, double_quoted, single_quoted, backquoted, bare in re.findall(ENV_ENTRY, text):
         unescaped = re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), double_quoted)
         readings = (unescaped, double_quoted, single_quoted, backquoted, bare, bare.partition("#")[0])

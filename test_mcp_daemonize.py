@@ -4416,13 +4416,13 @@ class SecretsTest(PatientTest):
         self.assertMasked(json.loads(self.call("turn_end"))["reason"], TOKEN, "TOKEN")
 
     def test_dot_env_as_people_save_it(self):
-        values = [f"{letter}{TOKEN[8:]}{letter}" for letter in "abcdef"]
-        a, b, c, d, e, f = values
+        values = [f"{letter}{TOKEN[8:]}{letter}" for letter in "abcdefg"]
+        a, b, c, d, e, f, g = values
         text = f'\ufeffexport A_KEY={a} # mine\n# OLD_KEY=none\n\nB_KEY = \'{b}\'\nC_KEY="{c}\n{d}"\nD_KEY="{e}\\n{f}"'
-        self.dotenv(text.replace("\n", "\r\n"))
+        self.dotenv(text.replace("\n", "\r\n") + f"\rE_KEY={g}")
         os.mkdir(self.folder + "/api")
         reply = self.start(printing(" ".join(values), ""), workdir=self.folder + "/api", until_exit=True)
-        self.assertEqual(reply.texts, [" ".join(f"[secret:{name}_KEY]" for name in "ABCCDD")])
+        self.assertEqual(reply.texts, [" ".join(f"[secret:{name}_KEY]" for name in "ABCCDDE")])
 
     @posix_only
     def test_one_that_is_a_pipe_or_unreadable_holds_nothing_up(self):
