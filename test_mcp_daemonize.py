@@ -2888,6 +2888,8 @@ class PagesTest(StoryTest):
         self.edit("a.ts", "", SETTLED)
         self.edit("a.ts", "0 page / throws TypeError: no cart", broken("d"))  # with Vite's overlay, and no fetch
         self.edit("a.ts", "0 page / shows nothing|misses /api/me", SETTLED)
+        for self.world.browser_problem, verdict in (("it hung", unchecked("d")), ("", SETTLED)):
+            self.edit("a.ts", "", verdict)
 
     def test_a_failure_that_a_blocked_host_may_explain_is_not_checked(self):
         for findings, verdict in (
