@@ -3928,6 +3928,8 @@ BROWSER_HOSTS = ("localhost", "*.localhost", "127.0.0.1", "::1", "[::1]")  # tha
 CODE_REQUESTS = ("Document", "Script")
 DATA_REQUESTS = ("Fetch", "XHR")
 NO_ROUTE_STATUSES = (404, 405)
+BAD_REQUEST_STATUSES = (400, 415, 422)
+JUNK = r"\b(?:NaN|undefined|Invalid Date)\b|\[object Object\]"  # what JavaScript shows for a missing or wrong value
 HAS_GRAPHICS = (  # whether a page shows something that has no text
     "[...document.querySelectorAll('body *')].some(element => element.shadowRoot"
     " || element.matches('canvas, img, svg, video, iframe, object, embed, input, textarea, button'))"
@@ -3974,6 +3976,7 @@ class Page:
         self.path = ""  # where it ended up
         self.text = ""
         self.is_blank = False  # it has neither text nor graphics
+        self.junk: set[str] = set()  # the words of `JUNK` in its text
         self.value = ""  # of the script
         self.thrown = ""  # or what it threw
 
@@ -4206,6 +4209,7 @@ class Tab:
         self.page.path = urlsplit(address).path if re.fullmatch(LOOPBACK, host_in(address)) else "another host"
         self.page.text = shorten(" ".join(text.split()), MAX_BODY_BYTES)
         self.page.is_blank = not (self.page.text or has_graphics)
+        self.page.junk = set(re.findall(JUNK, text))
         for kind, method, url in self.requests.values():
             if kind in DATA_REQUESTS:
                 self.page.remark(f"{method} {without_origin(url)} had no answer yet")
@@ -4437,6 +4441,15 @@ class Browser:
 # ======================================================================================
 
 
+class Oddity(Enum):
+    """Something that throws nothing, and yet is rarely meant. When a check newly shows one, it is a doubt, once."""
+
+    NO_ROUTE = 1  # a 404 or a 405, for the check or for a request that its page makes
+    BAD_REQUEST = 2  # a daemon calls a request of the page's malformed
+    BLANK = 3  # the page shows nothing
+    JUNK = 4  # the page shows a word such as NaN
+
+
 class Exchange:
     """One request of ours, and all that came of it."""
 
@@ -4494,11 +4507,21 @@ class Exchange:
         """Whether a browser saw the page through, and it stayed at its path and shows something."""
         return self.page is not None and bool(self.page.path) and not (self.has_left or self.is_blank)
 
-    @property
-    def missing_paths(self) -> list[str]:
-        """The paths for which a daemon had no route: of the page's requests, or else its own."""
-        statuses = self.page.refused if self.page else {self.request.url.bare_path: self.answer.status}
-        return [path for path, status in statuses.items() if status in NO_ROUTE_STATUSES]
+    def oddities(self) -> Iterator[tuple[Oddity, str]]:
+        """Each oddity that it showed, with the path or the word that it is about."""
+        if self.answer.status in NO_ROUTE_STATUSES:
+            yield Oddity.NO_ROUTE, self.request.url.bare_path
+        if not self.page:
+            return
+        for path, status in self.page.refused.items():
+            if status in NO_ROUTE_STATUSES:
+                yield Oddity.NO_ROUTE, path
+            elif status in BAD_REQUEST_STATUSES:
+                yield Oddity.BAD_REQUEST, path
+        if self.is_blank:
+            yield Oddity.BLANK, ""
+        for word in sorted(self.page.junk):
+            yield Oddity.JUNK, word
 
 
 class Check:
@@ -4517,8 +4540,7 @@ class Check:
         self.lapsed_at = NEVER  # since when it has given a redirect or a 4xx, after a 2xx or a failure
         self.mended_at = -NEVER  # when it passed after a failure
         self.has_crashed = False  # in the browser, the last time that one saw it through
-        self.blank_since = NEVER  # since when its page has shown nothing
-        self.missing_since: dict[str, float] = {}  # by path, since when there has been no route for it
+        self.odd_since: dict[tuple[Oddity, str], float] = {}  # when each of its present oddities was first seen
 
     def record(self, exchange: Exchange) -> None:
         """Take in how it went this time."""
@@ -4531,8 +4553,7 @@ class Check:
                 exchange.lost = (exchange.page.refused.keys() - exchange.page.files) & earlier.page.files
         if not exchange.has_failed and not (exchange.page and exchange.page.problem):  # or it stopped short
             seen_at = exchange.at if earlier or not self.is_of_start else -NEVER  # how the app began is no news
-            self.blank_since = min(self.blank_since, seen_at) if exchange.is_blank else NEVER
-            self.missing_since = {path: self.missing_since.get(path, seen_at) for path in exchange.missing_paths}
+            self.odd_since = {oddity: self.odd_since.get(oddity, seen_at) for oddity in exchange.oddities()}
         if exchange.has_failed:
             if exchange.answer.problem != "no connection":  # which says nothing of this route
                 self.failed_with = str(exchange.answer.status or exchange.answer.problem)
@@ -6228,18 +6249,17 @@ class UncheckedReason(Enum):
     UNREPEATED = 9  # a request that is no check has failed
     LAPSED = 10  # a check that passed gives a redirect or a 4xx
     LOST_FETCH = 11  # so does a request that a page makes
-    NOT_FOUND = 12  # a check, or a request that its page makes, has newly found no route
-    BLANK_PAGE = 13  # a page has newly shown nothing
-    HIDDEN_FAILURE = 14  # a check that failed stops at a login
-    NOT_COMPILED = 15  # it answered the request for a module with something else
-    NO_BROWSER = 16  # none ran a page's scripts
-    BLOCKED_HOST = 17  # a page failed, perhaps for lack of an outside host
-    UNSEARCHED = 18  # lines went by too fast
-    UNSEEN = 19  # the look for edits did not finish
+    ODD = 12  # a check has a new `Oddity`
+    HIDDEN_FAILURE = 13  # a check that failed stops at a login
+    NOT_COMPILED = 14  # it answered the request for a module with something else
+    NO_BROWSER = 15  # none ran a page's scripts
+    BLOCKED_HOST = 16  # a page failed, perhaps for lack of an outside host
+    UNSEARCHED = 17  # lines went by too fast
+    UNSEEN = 18  # the look for edits did not finish
 
 
 # These may be what the agent meant, so each holds up one verdict and no later one.
-TOLD_ONCE = (UncheckedReason.LAPSED, UncheckedReason.LOST_FETCH, UncheckedReason.NOT_FOUND, UncheckedReason.BLANK_PAGE)
+TOLD_ONCE = (UncheckedReason.LAPSED, UncheckedReason.LOST_FETCH, UncheckedReason.ODD)
 
 
 class Doubt(NamedTuple):
@@ -6249,6 +6269,7 @@ class Doubt(NamedTuple):
     file: str = ""
     subject: str = ""
     check: Check | None = None
+    oddities: tuple[tuple[Oddity, str], ...] = ()
 
 
 class Faults:
@@ -6499,21 +6520,25 @@ class Review:
             yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
         elif latest.page and latest.page.problem and (check.has_crashed or self.has_new_scripts()):
             yield Doubt(UncheckedReason.NO_BROWSER, subject=latest.page.problem, check=check)
-        elif missing := self.missing_routes(check):
-            yield Doubt(UncheckedReason.NOT_FOUND, subject=", ".join(missing), check=check)
-        elif self.judged_at < check.blank_since < NEVER:
-            yield Doubt(UncheckedReason.BLANK_PAGE, check=check)
+        elif oddities := tuple(self.new_oddities(check)):
+            yield Doubt(UncheckedReason.ODD, check=check, oddities=oddities)
 
-    def missing_routes(self, check: Check) -> list[str]:
-        """The paths for which a check has newly found no route. If /posts/1 is served, /posts/9 lacks only a row."""
+    def new_oddities(self, check: Check) -> Iterator[tuple[Oddity, str]]:
+        """The oddities of a check that no verdict has told. We guess a file's route, so a 404 there is none."""
+        for (oddity, subject), at in check.odd_since.items():
+            if at <= self.judged_at:
+                continue
+            if oddity is not Oddity.NO_ROUTE or not (check.file or self.has_route(subject)):
+                yield oddity, subject
+
+    def has_route(self, path: str) -> bool:
+        """Whether a daemon has served a path like that one. If /posts/1 is served, /posts/9 lacks only a row."""
 
         def route(path: str) -> str:
             return re.sub(r"/[^/]*\d[^/]*/?$", "/ID", path)
 
-        paths = [path for path, at in check.missing_since.items() if at > self.judged_at and not check.file]
-        daemons = self.daemon.registry.daemons.values() if paths else ()
-        served = {route(path) for daemon in daemons for path in daemon.output.served}
-        return [path for path in paths if route(path) not in served]
+        daemons = self.daemon.registry.daemons.values()
+        return route(path) in {route(served) for daemon in daemons for served in daemon.output.served}
 
     def doubts_of_output(self) -> Iterator[Doubt]:
         """What its output leaves open: a reload with no result, tests that were not rerun, and unsearched lines."""
@@ -7629,13 +7654,18 @@ DOUBTS = {  # each is the rest of a sentence about the daemon
         "{request} failed with {before}, and now {now}: request it logged in, or with repeat: false to drop it"
     ),
     UncheckedReason.LOST_FETCH: "{path} used to fetch {subject}, and now gets a 4xx for it",
-    UncheckedReason.NOT_FOUND: "found no route for {subject}: mend that, unless it is meant",
-    UncheckedReason.BLANK_PAGE: "nothing renders at {path}: mend that, unless it is meant",
+    UncheckedReason.ODD: "{oddities}: mend that, unless it is meant",
     UncheckedReason.NOT_COMPILED: "did not compile {file} when asked",
     UncheckedReason.NO_BROWSER: "no browser ran the scripts of {path}: {subject}",
     UncheckedReason.BLOCKED_HOST: "{path} fails in a browser, " + blocked_remark("{subject}"),
     UncheckedReason.UNSEARCHED: "printed lines too fast for them to be searched for errors",
     UncheckedReason.UNSEEN: "may use files that were not seen",
+}
+ODDITIES = {
+    Oddity.NO_ROUTE: "found no route for {subject}",
+    Oddity.BAD_REQUEST: "{path} sends a bad request to {subject}",
+    Oddity.BLANK: "nothing renders at {path}",
+    Oddity.JUNK: '{path} shows "{subject}"',
 }
 
 
@@ -7660,6 +7690,8 @@ def doubt_remark(doubt: Doubt, daemon: Daemon) -> str:
         words["now"] = (
             f"goes on to {one_line(latest.page.path)}" if latest.page and latest.has_left else f"gives {latest.status}"
         )
+        phrases = (ODDITIES[kind].format(path=words["path"], subject=one_line(text)) for kind, text in doubt.oddities)
+        words["oddities"] = ", and ".join(islice(phrases, FEW_NAMES))
     may_ask = doubt.reason is UncheckedReason.OLD_CODE and not daemon.output.activity.frameworks
     advice = ", or start it again with restart_on_edit" if may_ask and not daemon.output.activity.is_watcher else ""
     if doubt.reason is UncheckedReason.LAPSED and check and not check.is_of_start:

@@ -537,7 +537,7 @@ class FakeTree:
         """`PATH [FINDING|FINDING...]`: that path is a page with scripts, in which a browser finds those.
 
         Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `refuses PATH` (with 401), `misses PATH`
-        (with 404), `lacks HOST`, `leaves PATH` or `shows nothing`.
+        (with 404), `garbles PATH` (with 422), `lacks HOST`, `leaves PATH`, `shows nothing` or `shows NaN`.
         """
         path, _, findings = words.partition(" ")
         self.scripts[path] = [finding.split(" ", 1) for finding in findings.split("|") if finding]
@@ -626,10 +626,11 @@ class World:
         for kind, text in () if page.problem else self.scripts[path]:
             if kind in ("throws", "catches"):
                 page.fail(module.PageError(text, is_caught=kind == "catches"))
-            elif kind in ("refuses", "misses"):
-                page.refused[text] = 401 if kind == "refuses" else 404
+            elif status := {"refuses": 401, "misses": 404, "garbles": 422}.get(kind):
+                page.refused[text] = status
             elif kind == "shows":
-                page.is_blank = True
+                page.is_blank = text == "nothing"
+                page.junk = {text} - {"nothing"}
             elif kind == "leaves":
                 page.path = text
             else:
@@ -2881,6 +2882,12 @@ class PagesTest(StoryTest):
             self.edit("a.ts", "", SETTLED).shows("GET / 200 with a blank page").lacks("renders")
             self.edit("a.ts", "0 page /", SETTLED).shows("/ renders")
 
+    def test_a_new_bad_request_or_junk_in_the_text_is_not_checked_once(self):
+        self.edit("a.ts", "0 page / garbles /api/top", unchecked("d")).shows("/ sends a bad request to /api/top:")
+        self.edit("a.ts", "", SETTLED)
+        self.edit("a.ts", "0 page / garbles /api/top|shows NaN", unchecked("d")).shows('/ shows "NaN":').lacks("bad")
+        self.edit("a.ts", "", SETTLED)
+
     def test_how_the_starts_page_began_is_no_doubt(self):
         self.new_world()
         self.world.scripts["/"] = [("shows", "nothing"), ("misses", "/api/me")]
@@ -3916,11 +3923,13 @@ class BrowserTest(AppTest):
         self.assertOk(self.load("", "<canvas></canvas>"), "GET /: 200\nThe page renders")
         self.assertOk(self.load(shadow, "<p></p>"), "GET /: 200\nThe page renders")
 
-    def test_a_new_fetch_that_finds_no_route_is_not_checked(self):
-        self.page("")
+    def test_a_new_fetch_that_finds_no_route_or_a_value_that_is_missing_is_not_checked(self):
+        self.page("", "Nancy's undefinedness")
         self.app(url="/")
         self.page("fetch('/tags'); fetch('/me')")
         self.assertOk(self.wait(), "Not checked: d.", "no route for /tags:")
+        self.page("document.write('$' + [].total * 2, ' ', {})", "Shop " * 999)
+        self.assertOk(self.wait(), "Not checked: d.", '/ shows "NaN", and / shows "[object Object]":')
 
     def test_plain_files_are_checked_after_each_edit_and_never_from_a_cache(self):
         self.page("", "Shop<script src=a.js></script>")
