@@ -1826,6 +1826,10 @@ class Output:
         """Whether an error is a framework's copy of what a page logged in a browser."""
         return any(re.search(framework.echo, error.text) for framework in self.activity.frameworks)
 
+    def is_bare_echo(self, error: Error) -> bool:
+        """Whether it is such a copy, and quotes no source. Its line numbers are then those of the compiled file."""
+        return self.is_echo(error) and not re.search(QUOTED_SOURCE, error.text)
+
     def is_answer(self, error: Error) -> bool:
         """Whether a request of ours made it print that error."""
         return any(error.origin.number in lines for lines in self.answered)
@@ -5853,9 +5857,9 @@ class Wait:
             exchange.answer = Answer(problem="no answer")  # we cannot tell that the port is closed
         output.answered.append(range(self.sent_after + 1, output.log.total + 1))
         errors = [error for error in self.logged_errors() if not output.activity.is_routine(error.headline.text)]
-        # The browser decides what is a crash. A framework's copy of one is kept only if it has found the source.
-        useful = [x for x in errors if exchange.crashes and re.search(QUOTED_SOURCE, x.text)]
-        exchange.errors = [x for x in errors if not output.is_echo(x) or x in useful]
+        if not exchange.crashes:  # the browser decides what is a crash
+            errors = [error for error in errors if not output.is_echo(error)]
+        exchange.errors = [error for error in errors if not output.is_bare_echo(error)]
         if exchange.has_failed:
             output.book.note_first_sight(exchange.identity, exchange.at)
         elif exchange.scripted:
@@ -7964,9 +7968,10 @@ def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, looked_a
 
 def request_report(reply: Reply, wait: Wait, exchange: Exchange, totals: dict[Daemon, int], *notes: str) -> Reply:
     """Write a request's answer, and what each daemon has logged after its line in `totals`."""
-    logged = {
-        x: [e for e in x.output.errors.sure_after(after) if e.origin.number > after] for x, after in totals.items()
-    }
+    logged: dict[Daemon, list[Error]] = {}
+    for daemon, after in totals.items():
+        errors = [error for error in daemon.output.errors.sure_after(after) if error.origin.number > after]
+        logged[daemon] = [error for error in errors if not (exchange.page and daemon.output.is_bare_echo(error))]
     errors = [error for errors in logged.values() for error in errors]
     lines = list(exchange_lines(exchange, errors, is_brief=False))
     reply.say(

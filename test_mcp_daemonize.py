@@ -2862,6 +2862,7 @@ class PagesTest(StoryTest):
         reply = self.edit("a.ts", f"{crash}\n    3  |  cart.total()", broken("d")).shows("src/a.ts:3")
         self.assertEqual(reply.count("no cart"), 1)
         self.edit("a.ts", crash, broken("d")).shows("  | TypeError: no cart").lacks("src/a.ts:3")
+        self.request("/").shows("  | TypeError: no cart").lacks("src/a.ts:3|Unhandled")
         placeless = "0 serve / 200 [vite] (client) [Unhandled error] SyntaxError: no export"
         reply = self.edit("a.ts", f"0 page / throws SyntaxError: no export ; {placeless}", broken("d"))
         reply.shows("  | SyntaxError: no export").lacks("no cart|Unhandled")
