@@ -986,6 +986,7 @@ class Framework(NamedTuple):
     on_request: str = ""  # the files that it loads on request. The empty pattern matches all, and makes it a site
     at_boot: str = "(?!)"  # those of them that it reads only as it starts
     config: str = ""  # a file that marks the app's root, in a repository of several
+    cache_time: float = 0  # for so many seconds after an edit to its code, it may still run a cached copy
     # How to have one edited file compiled:
     compiled: str = "(?!)"  # the files for which one of the next two works
     module: Callable[[str, str], str] | None = None  # a path to GET, from the file and the site's base
@@ -1027,6 +1028,7 @@ FRAMEWORKS = (
         "PHP",
         banner=r"\bPHP [\d.]+\S* Development Server|Server running on \[http",
         language=".php",
+        cache_time=3,  # OPcache trusts its copy for 2 s, and counts in whole seconds
         compiled=r"\.php$",
         linter=("php", "-l"),
     ),
@@ -5460,9 +5462,20 @@ class Wait:
         """Whether it has just announced a reload, and said nothing since."""
         return not self.loop.reached(self.output.activity.pending_reload_line().at + RELOAD_TIME)
 
+    def may_run_cached_code(self) -> bool:
+        """Whether its framework may still answer from its cached copy of a file that has just been edited."""
+        for framework in self.output.activity.frameworks:
+            recent = self.poll.registry.edits.after(time.monotonic() - framework.cache_time)
+            expiries = (at + framework.cache_time for path, at in recent.items() if path.endswith(framework.language))
+            if not self.loop.reached(max(expiries, default=-NEVER)):
+                return True
+        return False
+
     def is_settled(self) -> bool:
         """Whether it is idle and quiet, with no reload under way. A site that will be asked need only be quiet."""
         activity = self.output.activity
+        if self.may_run_cached_code():
+            return False
         if self.will_ask and activity.is_only_sites and self.daemon.ports.open:
             return not self.is_reloading() and self.loop.reached(activity.spoke_at() + SETTLE_TIME)
         return not self.is_reloading() and self.is_idle_for(SETTLE_TIME)

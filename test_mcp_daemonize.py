@@ -2563,6 +2563,17 @@ class FrameworksTest(StoryTest):
         self.edit("app/b.rb=end", "", broken("d"))
         self.edit("app/a.rb=end", "", SETTLED).shows("app/a.rb compiles")
 
+    def test_php_is_not_asked_while_it_may_run_its_cached_copy_of_an_edited_file(self):
+        self.server("d", "php -S localhost:80", "PHP 8.5.9 Development Server", url="/")
+        guarded = self.world.client("php -S localhost:80")  # which runs no `php -l`
+        self.edit("a.php", "2.9 serve / 500 Uncaught Error: boom", broken("d"), client=guarded)
+        self.edit("a.php", "2.9 serve / 200", SETTLED, client=guarded)
+        self.assertLess(self.edit("a.css", "", SETTLED, client=guarded).seconds, 1)
+        self.edit("a.php", "", still_busy("d"), client=guarded, timeout=1)
+        self.world.save("a.php")
+        self.world.play("2.9 serve /cart 404")
+        self.assertIn("GET /cart: 404", self.request("/cart"))
+
     def test_django_loads_templates_on_request_and_code_by_reloading(self):
         self.server(
             "d", "python manage.py runserver", "StatReloader\nDjango version 5.2\nWatching for file changes", url="/"
