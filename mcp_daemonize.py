@@ -1089,15 +1089,18 @@ class RepeatingLine:
         self.gap = -NEVER  # the seconds between its last two
         self.steady_since = entry.at
 
-    def repeat(self, entry: Entry, after_reload: bool) -> None:
-        """Note that the line has come again. A change of pace starts its steady run anew."""
+    def repeat(self, entry: Entry, is_provoked: bool) -> None:
+        """Note that the line has come again. A change of pace starts its steady run anew.
+
+        So does a line that a reload or our own request may have provoked, since those too can come regularly.
+        """
         gap = entry.at - self.at
         self.number = entry.number
         if gap < BURST_GAP / 2:
             return
         # A rebuild's output repeats too, as regularly as the edits do.
         is_result = "result" in entry.shape.tags and max(gap, self.gap) > EDIT_GAP
-        if is_result or (after_reload and not self.is_routine) or abs(gap - self.gap) > gap / 4 + ROUTINE_SLACK:
+        if is_result or (is_provoked and not self.is_routine) or abs(gap - self.gap) > gap / 4 + ROUTINE_SLACK:
             self.steady_since = entry.at
         self.at = entry.at
         self.gap = gap
@@ -1149,6 +1152,7 @@ class Activity:
     def __init__(self, number: int) -> None:
         self.repeating: dict[str, RepeatingLine] = {}  # by wording, the latest last
         self.flooded_at = -NEVER  # when lines last went by unread
+        self.asked_at = -NEVER  # when we sent a request, for as long as we are reading what it logs
         self.first = Burst(Entry(number, at=time.monotonic()))  # the start, which is the first round
         self.bursts = deque([self.first], MAX_BURSTS)
         self.saves = [-NEVER]  # the times of the edits that we know of, in order
@@ -1351,7 +1355,8 @@ class Activity:
         """Record that a line has come, and return its rhythm."""
         wording = self.wording(entry.text)
         if line := self.repeating.get(wording):
-            line.repeat(entry, after_reload=self.latest_round_or_reload(entry.program).number > line.number)
+            follows_reload = self.latest_round_or_reload(entry.program).number > line.number
+            line.repeat(entry, is_provoked=follows_reload or self.asked_at > line.at)
         put_newest(self.repeating, wording, line or RepeatingLine(entry), MAX_REPEATING_LINES)
         return self.repeating[wording]
 
@@ -5807,6 +5812,7 @@ class Wait:
         request = exchange.request._replace(url=url)
         self.sent_after = self.output.log.total
         exchange.at = time.monotonic()
+        self.output.activity.asked_at = exchange.at
         exchange.answer = Answer(problem="no answer")
         timeout = max(self.deadline - exchange.at, 0)
         send = partial(send_request, listener, request, exchange.cookies.header_for(url), timeout)
@@ -5868,6 +5874,7 @@ class Wait:
         exchange.answer = exchange.answer._replace(body=b"")  # checks keep it for long
         if self.poll.survey.is_blind and not status:
             exchange.answer = Answer(problem="no answer")  # we cannot tell that the port is closed
+        output.activity.asked_at = -NEVER
         output.answered.append(range(self.sent_after + 1, output.log.total + 1))
         errors = [error for error in self.logged_errors() if not output.activity.is_routine(error.headline.text)]
         if not exchange.crashes:  # the browser decides what is a crash

@@ -2688,6 +2688,20 @@ class ChecksTest(StoryTest):
     def sent(self, path):
         return self.world.requests.count(f"80{path}")
 
+    def test_an_error_that_our_evenly_spaced_requests_provoke_is_no_heartbeat(self):
+        self.new_world()
+        self.server("d", "python -m http.server", "Serving HTTP on 127.0.0.1 port 80", url="/")
+        for _ in range(5):
+            self.edit("a.js", "0 serve / 200 TypeError: boom", broken("d")).shows("GET / 200 but logged an error")
+            self.edit("a.js", "0 serve / 200", SETTLED)
+
+    def test_a_slow_heartbeat_is_known_though_our_requests_fall_between_its_beats(self):
+        self.world.play("0 beat 5 polling the queue")
+        for _ in range(12):
+            self.world.play(seconds=1)
+            self.request("/")
+        self.assertTrue(self.world.registry.daemons["d"].output.activity.is_routine("polling the queue"))
+
     def test_a_waits_url_that_passed_is_checked_after_each_edit(self):
         self.assertOk(self.wait("", "d", url="/posts/1"), "GET /posts/1: 200")
         self.edit("a.py", RELOAD, SETTLED).shows("From d: reloaded; GET / 200, GET /posts/1 200\nChanged: a.py")
