@@ -5469,21 +5469,19 @@ class Wait:
 
     def may_run_cached_code(self) -> bool:
         """Whether its framework may still answer from its cached copy of a file that has just been edited."""
-        for framework in self.output.activity.frameworks:
-            recent = self.poll.registry.edits.after(time.monotonic() - framework.cache_time)
-            expiries = (at + framework.cache_time for path, at in recent.items() if path.endswith(framework.language))
-            if not self.loop.reached(max(expiries, default=-NEVER)):
-                return True
-        return False
+        edits = self.poll.registry.edits.times.items()
+        caching = [framework for framework in self.output.activity.frameworks if framework.cache_time]
+        expiries = (at + x.cache_time for x in caching for path, at in edits if path.endswith(x.language))
+        return not self.loop.reached(max(expiries, default=-NEVER))
 
     def is_settled(self) -> bool:
         """Whether it is idle and quiet, with no reload under way. A site that will be asked need only be quiet."""
         activity = self.output.activity
-        if self.may_run_cached_code():
+        if self.may_run_cached_code() or self.is_reloading():
             return False
         if self.will_ask and activity.is_only_sites and self.daemon.ports.open:
-            return not self.is_reloading() and self.loop.reached(activity.spoke_at() + SETTLE_TIME)
-        return not self.is_reloading() and self.is_idle_for(SETTLE_TIME)
+            return self.loop.reached(activity.spoke_at() + SETTLE_TIME)
+        return self.is_idle_for(SETTLE_TIME)
 
     def has_listened(self) -> bool:
         """Whether watchers have had their time to react to the latest edit, and we ours to see them work."""
