@@ -7852,9 +7852,9 @@ def whole_errors(errors: list[Error], room: int) -> list[Row]:
     return rows
 
 
-def error_rows(faults: Faults, room: int) -> list[Row]:
+def error_rows(faults: Faults, causes: list[Error], room: int) -> list[Row]:
     """The causes, whole, and a few headlines of a round's old errors. With only those, a few of them whole."""
-    whole = faults.causes()
+    whole = causes
     if all(error.is_bare_count for error in whole):  # a tally names no cause
         sizes = accumulate(reply_bytes(error.rows) for error in faults.old[:FEW_NAMES])
         whole = [*faults.old[: max(bisect(list(sizes), HEADLINES_BYTES // 2), 1)], *whole]
@@ -7924,10 +7924,11 @@ def review_part(review: Review, is_told: bool, names_passes: bool, room: int) ->
     daemon = review.daemon
     faults = review.faults
     said = [down_remark(daemon)] if review.health is Health.DOWN else list(grounds(review, names_passes))
-    evidence = check_evidence(review, faults.causes())
+    causes = faults.causes()
+    evidence = check_evidence(review, causes)
     evidence = evidence[: bisect(list(accumulate(len(line.encode()) + 1 for line in evidence)), room // 2)]
     room = max(room - reply_bytes([daemon.name, *said, *evidence]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
-    rows = error_rows(faults, room) if faults else news_rows(review)
+    rows = error_rows(faults, causes, room) if faults else news_rows(review)
     is_explained = rows or evidence or daemon.end.restart_failure or faults.requests
     if faults and not is_explained:  # no shape matched, so its last lines must do
         after = daemon.after if is_told else review.cursor.after
