@@ -498,6 +498,12 @@ def reply_bytes(rows: Iterable[object]) -> int:
     return sum(len(str(row).encode()) + 1 for row in rows)
 
 
+def first_that_fit(items: list[T], room: int) -> list[T]:
+    """As many of these, from the first on, as take at most `room` bytes in a reply."""
+    sizes = accumulate(reply_bytes([item]) for item in items)
+    return items[: bisect(list(sizes), room)]
+
+
 def fit_rows(rows: list[Row], room: int, rank: Callable[[Row], Any], most: float = NEVER) -> list[Row]:
     """Keep as many rows as fit in `room` bytes, lowest rank first, and say which were left out."""
     if not rows or (len(rows) <= min(most, room) and reply_bytes(rows) <= room):
@@ -7925,8 +7931,7 @@ def review_part(review: Review, is_told: bool, names_passes: bool, room: int) ->
     faults = review.faults
     said = [down_remark(daemon)] if review.health is Health.DOWN else list(grounds(review, names_passes))
     causes = faults.causes()
-    evidence = check_evidence(review, causes)
-    evidence = evidence[: bisect(list(accumulate(len(line.encode()) + 1 for line in evidence)), room // 2)]
+    evidence = first_that_fit(check_evidence(review, causes), room // 2)
     room = max(room - reply_bytes([daemon.name, *said, *evidence]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
     rows = error_rows(faults, causes, room) if faults else news_rows(review)
     is_explained = rows or evidence or daemon.end.restart_failure or faults.requests
@@ -7993,10 +7998,7 @@ def request_report(reply: Reply, wait: Wait, exchange: Exchange, totals: dict[Da
         logged[daemon] = [error for error in errors if not (exchange.page and daemon.output.is_bare_echo(error))]
     errors = [error for errors in logged.values() for error in errors]
     lines = list(exchange_lines(exchange, errors, is_brief=False))
-    reply.say(
-        *lines[: bisect(list(accumulate(len(line.encode()) + 1 for line in lines)), reply.room - MIN_SHARE_BYTES)]
-    )
-    reply.say(*notes)
+    reply.say(*first_that_fit(lines, reply.room - MIN_SHARE_BYTES), *notes)
     scripted = exchange.scripted
     has_script_failed = exchange.script and (
         not scripted or scripted.thrown or scripted.problem or exchange.script_crashes
