@@ -1671,6 +1671,10 @@ class ErrorBook:
     def sure_after(self, number: int) -> list[Error]:
         return [error for error in self.after(number) if error.is_sure]
 
+    def begun_after(self, number: int) -> list[Error]:
+        """The sure errors that were recognised after that line, and do not merely reach past it."""
+        return [error for error in self.sure_after(number) if error.origin.number > number]
+
     def occurrences(self, after: int) -> list[Error]:
         """Every sure error after line `after`, with repeats not merged."""
         errors = sorted({*self.recent, *self.sure_after(after)}, key=lambda error: error.first)
@@ -1843,14 +1847,14 @@ class Output:
         """Whether it is such a copy, and quotes no source. Its line numbers are then those of the compiled file."""
         return self.is_echo(error) and not re.search(QUOTED_SOURCE, error.text)
 
-    def is_answer(self, error: Error) -> bool:
-        """Whether a request of ours made it print that error."""
-        return any(error.origin.number in lines for lines in self.answered)
+    def is_answer(self, entry: Entry) -> bool:
+        """Whether a request of ours made it print that line."""
+        return any(entry.number in lines for lines in self.answered)
 
     def is_of_round(self, error: Error) -> bool:
         """Whether the current round, or the start, caused that error, and no request or job did."""
         start = self.activity.round_of(error.origin.program).number
-        is_aside = error.is_5xx or error.burst.done_before >= start or self.is_answer(error)
+        is_aside = error.is_5xx or error.burst.done_before >= start or self.is_answer(error.origin)
         return error.origin.number >= start and (error.burst.has_failed or not is_aside)
 
     def is_unresolved(self, error: Error) -> bool:
@@ -5831,8 +5835,7 @@ class Wait:
 
     def logged_errors(self) -> list[Error]:
         """The sure errors that began after the request was sent."""
-        errors = self.output.errors.sure_after(self.sent_after)
-        return [error for error in errors if error.origin.number > self.sent_after]
+        return self.output.errors.begun_after(self.sent_after)
 
     def read_after(self, answer: Answer) -> Steps[None]:
         """Wait for what a request makes the daemon log. The trace of a failure may come a little after its status."""
@@ -6373,7 +6376,9 @@ class Faults:
     def is_event(self, error: Error) -> bool:
         """Whether an unshown error is news of its own: no round or check of ours caused it, and nothing refutes it."""
         is_told = error.first_seen <= self.cursor.announced and self.activity.is_routine(error.headline.text)
-        return not (is_told or self.output.is_answer(error) or self.output.is_unresolved(error) or self.is_stale(error))
+        if is_told or self.output.is_answer(error.origin):
+            return False
+        return not (self.output.is_unresolved(error) or self.is_stale(error))
 
     def is_stale(self, error: Error) -> bool:
         """Whether an error just after a save is that of a request from before it: its path or file has since passed."""
@@ -6607,7 +6612,7 @@ class Review:
         if self.activity.sites or self.activity.logs_requests or self.daemon.is_checker:
             return -NEVER
         traces = [error for error in output.errors.occurrences(0) if error.is_traced]
-        explained = {error.identity for error in traces if output.is_answer(error) or error.burst.is_rebuild}
+        explained = {error.identity for error in traces if output.is_answer(error.origin) or error.burst.is_rebuild}
         return max((x.at for x in traces if x.burst.done_before and x.identity not in explained), default=-NEVER)
 
     def old_code(self) -> dict[int, str]:
@@ -7901,7 +7906,7 @@ def news_rows(review: Review) -> list[Row]:
     after = max(cursor.after, 0 if review.activity.sites else review.activity.round_of().number - 1)
     news = [x for x in plain_entries(output, after) if x.at >= since and (x.number, x.text) != cursor.prompt]
     notable = [x for x in news if is_notable(x, output, min(review.untold.values(), default=since) - SAVE_SLACK)]
-    unasked = [x for x in news if not any(x.number in lines for lines in output.answered)]
+    unasked = [x for x in news if not output.is_answer(x)]
     if review.has_reacted or review.activity.sites:
         # A rebuild says much the same each time, but a checker's result is worth a line.
         unasked = [x for x in unasked if "result" in x.shape.tags and review.daemon.is_checker][-2:]
@@ -7994,7 +7999,7 @@ def request_report(reply: Reply, wait: Wait, exchange: Exchange, totals: dict[Da
     """Write a request's answer, and what each daemon has logged after its line in `totals`."""
     logged: dict[Daemon, list[Error]] = {}
     for daemon, after in totals.items():
-        errors = [error for error in daemon.output.errors.sure_after(after) if error.origin.number > after]
+        errors = daemon.output.errors.begun_after(after)
         logged[daemon] = [error for error in errors if not (exchange.page and daemon.output.is_bare_echo(error))]
     errors = [error for errors in logged.values() for error in errors]
     lines = list(exchange_lines(exchange, errors, is_brief=False))
