@@ -1304,6 +1304,10 @@ class Activity:
         """The latest save that can have caused something at that moment."""
         return self.saves[bisect(self.saves, moment + SAVE_SLACK) - 1]
 
+    def save_after(self, moment: float) -> float:
+        """The first save after that moment; `NEVER` if there has been none."""
+        return next((save for save in self.saves if save > moment), NEVER)
+
     def start_round_if_caused_by_save(self, burst: Burst) -> None:
         """Begin a round at a burst, if it is the first thing that a save has set off.
 
@@ -6395,7 +6399,7 @@ class Faults:
         book = self.output.errors
         starts = {self.activity.round_of(error.origin.program) for error in errors}
         # One batch of edits can set off two rounds, and what the first of them broke is new as well.
-        edited_at = next((save for save in self.activity.saves if save > self.cursor.looked_at), NEVER)
+        edited_at = self.activity.save_after(self.cursor.looked_at)
         every = [x for x in book.occurrences(0) if book.first_seen_at.get(x.identity, -NEVER) < edited_at]
         earlier = [x for x in every if any(start.previous <= x.origin.number < start.number for start in starts)]
         left = Counter(error.identity for error in earlier)
@@ -6593,17 +6597,13 @@ class Review:
     def unrepeated_requests(self) -> Iterator[Doubt]:
         """The failed requests that are no checks. Each counts until the verdict on the first edit that follows it."""
         for request, at in self.reach.failed_requests().items():
-            saved_at = next((save for save in self.activity.saves if save > at), NEVER)
-            if self.cursor.looked_at < saved_at:
+            if self.cursor.looked_at < self.activity.save_after(at):
                 yield Doubt(UncheckedReason.UNREPEATED, subject=request)
         # One with no name cannot be seen to pass, so only the next edit brings it up, and a restart answers it.
         failed_at = self.nameless_failure()
-        saved_at = next((save for save in self.activity.saves if save > failed_at), -NEVER)
-        if (
-            failed_at > -NEVER
-            and self.cursor.looked_at < saved_at
-            and not failed_at < self.output.restarted_at < saved_at
-        ):
+        saved_at = self.activity.save_after(failed_at)
+        was_restarted = failed_at < self.output.restarted_at < saved_at
+        if failed_at > -NEVER and self.cursor.looked_at < saved_at < NEVER and not was_restarted:
             yield Doubt(UncheckedReason.UNREPEATED)
 
     def nameless_failure(self) -> float:
