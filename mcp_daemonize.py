@@ -5477,6 +5477,10 @@ class Wait:
         """Whether it is not busy, and has printed nothing but routine for that long."""
         return self.loop.reached(self.output.activity.spoke_at() + seconds) and not self.poll.is_busy(self.daemon)
 
+    def has_been_quiet_for(self, seconds: float) -> bool:
+        """Whether it is idle and has been quiet for that long, all of it within this wait."""
+        return self.has_lasted(seconds) and self.is_idle_for(seconds)
+
     def is_reloading(self) -> bool:
         """Whether it has just announced a reload, and said nothing since."""
         return not self.loop.reached(self.output.activity.pending_reload_line().at + RELOAD_TIME)
@@ -5528,7 +5532,7 @@ class Wait:
 
     def is_at_question(self) -> bool:
         """Whether it has long been idle at an unfinished line that looks like a question, and was not shown."""
-        if not self.has_lasted(QUESTION_TIME) or not self.is_idle_for(QUESTION_TIME):
+        if not self.has_been_quiet_for(QUESTION_TIME):
             return False
         unfinished = self.output.log.lines(self.output.log.total)
         return any(line != self.cursor.prompt and re.search(QUESTION, line[1]) for line in unfinished)
@@ -5541,7 +5545,7 @@ class Wait:
 
     def failed_build(self) -> Outcome | None:
         """It has logged an error and come to rest: a failed build never prints its success line."""
-        is_at_rest = self.has_lasted(ERROR_SILENCE) and self.is_idle_for(ERROR_SILENCE) and not self.is_reloading()
+        is_at_rest = self.has_been_quiet_for(ERROR_SILENCE) and not self.is_reloading()
         return Outcome.ERRORS if is_at_rest and self.new_errors() else None
 
     def closed_port(self) -> Outcome | None:
@@ -5551,7 +5555,7 @@ class Wait:
         is_taken = self.poll.survey.on(self.port) and (self.exchange or self.open_ports())
         if self.has_settled and self.has_idled_for(ERROR_SILENCE):
             return Outcome.PORT_TAKEN if is_taken else Outcome.BAD_ANSWER
-        is_at_rest = self.has_lasted(ERROR_SILENCE) and self.is_idle_for(ERROR_SILENCE)
+        is_at_rest = self.has_been_quiet_for(ERROR_SILENCE)
         return self.failed_build() or (Outcome.PORT_TAKEN if is_taken and is_at_rest else None)
 
     def silent_server(self, sent_at: float) -> Outcome | None:
