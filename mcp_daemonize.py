@@ -3195,6 +3195,12 @@ class Answer(NamedTuple):
         return self.is_2xx and self.is_html and not self.problem and bool(re.search(SCRIPT_TAG, self.body))
 
 
+def url_host(listener: Listener) -> str:
+    """A listener's address as a URL has it: one of IPv6 is in brackets."""
+    address = address_of(listener)
+    return f"[{address}]" if ":" in address else address
+
+
 def send_request(listener: Listener, request: Request, cookie: str, timeout: float) -> Answer:
     """Send one request to a listener, and read its answer. It blocks, knows no proxy and follows no redirect."""
     deadline = time.monotonic() + timeout
@@ -5864,8 +5870,8 @@ class Wait:
             return
         listener = self.find_listener(self.port)
         if listener and request.url.host == "localhost" and len({x.pid for x in self.poll.survey.on(self.port)}) > 1:
-            address = address_of(listener)  # the browser might take `localhost` for the other's
-            request = request._replace(url=request.url._replace(host=f"[{address}]" if ":" in address else address))
+            # The browser might take `localhost` for the other's.
+            request = request._replace(url=request.url._replace(host=url_host(listener)))
         ports = {port for daemon in self.poll.registry.daemons.values() if daemon.running for port in daemon.ports.open}
         runs_later = any(framework.runs_after_load for framework in self.output.activity.frameworks)
         script = exchange.script
@@ -7041,9 +7047,8 @@ def state_of(daemon: Daemon) -> str:
 
 def url_of(listener: Listener, daemon: Daemon, survey: Survey) -> str:
     """A listener as a URL, or as a bare address if it does not speak HTTP."""
-    host = address_of(listener)
     program = os.path.basename(survey.programs.get(listener.pid, ""))
-    address = f"[{host}]:{listener.port}" if ":" in host else f"{host}:{listener.port}"
+    address = f"{url_host(listener)}:{listener.port}"
     is_http = listener.port not in NOT_HTTP_PORTS and not re.fullmatch(rf"(?:{NOT_HTTP})(?:\.exe)?", program)
     scheme = daemon.output.activity.schemes.get(listener.port, "http" if is_http else "")
     return f"{address} (debugger)" if scheme == "debugger" else f"{scheme}://{address}" if scheme else address
