@@ -3427,12 +3427,12 @@ def files_by_git(root: str, deadline: float) -> str:
 
 def ignore_rules(folder: str, below_root: str) -> Iterator[Rule]:
     """The rules of a folder's .gitignore. They match paths from the walk's root, and a folder's ends in a slash."""
-    wildcards = {"**/": "(?:.*/)?", "**": ".+", "*": "[^/]+", "?": "[^/]", "[!": "[^", "[": "[", "]": "]", "-": "-"}
+    wildcards = {"**/": "(?:.*/)?", "**": ".+", "*": "[^/]*", "?": "[^/]", "[!": "[^", "[": "[", "]": "]", "-": "-"}
     for line in read_small_file(os.path.join(folder, ".gitignore")).decode("utf-8-sig", "replace").splitlines():
         glob = line.strip().lstrip("!")
         if glob and not glob.startswith("#"):
             parts = re.findall(r"\*\*/?|\[!|.", glob.strip("/"))
-            pattern = "".join(wildcards.get(part) or re.escape(part) for part in parts).replace("[^/]+", "[^/]*")
+            pattern = "".join(wildcards.get(part) or re.escape(part) for part in parts)
             start = re.escape(below_root) + ("/" if "/" in glob.rstrip("/") else "/(?:.*/)?")
             with suppress(re.error):
                 yield re.compile(f"{start}(?!$){pattern}{'/' if glob.endswith('/') else '/?'}"), line[0] != "!"
