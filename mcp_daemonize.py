@@ -3974,6 +3974,7 @@ AS_TEXT = (  # a script's value, once it has settled. Models also send a functio
     " return typeof value == 'string' ? value : value?.outerHTML ?? JSON.stringify(value) }"
 )
 FRAME_PLACE = r"(?<=[ (])(/[^\s:]*):(\d+):(\d+)"  # a path, line and column, once `without_origin` has cut the URL
+STILL_LOADING = "the page had not finished loading in time"
 FAILED_FETCH = r"ReferenceError|Failed to fetch|Network ?Error"  # as a page shows that it lacks an outside host
 
 
@@ -4221,12 +4222,12 @@ class Tab:
             yield from self.loop.until(lambda: self.is_at_rest() or self.devtools.ending, patience)
             asked_at = time.monotonic()
             if asked_at >= deadline:
-                raise BrowserFault("the page had not finished loading in time")
+                raise BrowserFault(STILL_LOADING)
             answer_by = min(deadline, asked_at + BROWSER_TIMEOUT)
             options = {"expression": WHEN_IDLE, "awaitPromise": True, "returnByValue": True}
             result = yield from self.devtools.ask(answer_by, self.session, "Runtime.evaluate", **options)
             if result is None and answer_by < asked_at + PAGE_CHATTER:
-                raise BrowserFault("the page had not finished loading in time")
+                raise BrowserFault(STILL_LOADING)
             if result is None:
                 self.page.fail(PageError("the page does not respond: a script runs without end, or it has crashed"))
                 return False
@@ -4237,6 +4238,12 @@ class Tab:
             if has_loaded and self.is_at_rest():
                 break
         _, address, text, has_graphics = state
+        self.note_content(address, text, has_graphics)
+        yield from self.map_errors()
+        return True
+
+    def note_content(self, address: str, text: str, has_graphics: bool) -> None:
+        """Record where a page that is at rest has ended up, what it shows, and what it still waits for."""
         self.page.path = urlsplit(address).path if re.fullmatch(LOOPBACK, host_in(address)) else "another host"
         self.page.text = shorten(" ".join(text.split()), MAX_BODY_BYTES)
         self.page.is_blank = not (self.page.text or has_graphics)
@@ -4244,13 +4251,15 @@ class Tab:
         for kind, method, url in self.requests.values():
             if kind in DATA_REQUESTS:
                 self.page.remark(f"{method} {without_origin(url)} had no answer yet")
+
+    def map_errors(self) -> Steps[None]:
+        """Give the page's first few errors the places that they have in the source."""
         page = self.page
         for key, error in list(page.errors.items())[:FEW_NAMES]:
             frames = []
             for frame in error.frames:
                 frames.append((yield from self.in_source(frame)))
             page.errors[key] = error._replace(frames=tuple(frames))
-        return True
 
     def in_source(self, frame: str) -> Steps[str]:
         """A frame with the line and column of its source file. It stays as it is if its script has no map."""
@@ -5879,7 +5888,7 @@ class Wait:
             request, exchange.answer, exchange.cookies, script, {self.port, *ports}, is_working if runs_later else None
         )
         load = browser.load(visit, self.deadline)
-        exchange.page = Page("the page had not finished loading in time")
+        exchange.page = Page(STILL_LOADING)
         if (yield from self.until(lambda: load.done)):
             exchange.page, *scripted = load.outcome()
             exchange.scripted = next(iter(scripted), None)
