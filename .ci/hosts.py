@@ -28,7 +28,8 @@ def set_up(name, label):
     else:
         host.config.unlink()
     shutil.copy(SERVER, host.project)
-    subprocess.run([sys.executable, "mcp_daemonize.py", "--setup", name], cwd=host.project, check=True, stdout=-3)
+    command = [sys.executable, "mcp_daemonize.py", "--setup", name]
+    subprocess.run(command, cwd=host.project, check=True, stdout=subprocess.DEVNULL)
     (host.project / "index.html").write_text("Shop<script src=app.js></script>")
     (host.project / "app.js").write_text(GOOD)
     return host
