@@ -5763,7 +5763,8 @@ class Wait:
         def has_loaded() -> bool:
             if self.new_errors() and not self.is_idle_for(TRACE_DELAY):
                 return False  # a master is slow to drop its worker, and closes its port before it exits
-            return not self.open_ports() or (self.poll.is_resting(self.daemon, opened_at) and not self.is_reloading())
+            # Also if its port has closed again: it may be on its way out, with no word of why.
+            return self.poll.is_resting(self.daemon, opened_at) and not self.is_reloading()
 
         yield from self.poll.refresh()
         opened_at = self.poll.survey.taken_at

@@ -2377,6 +2377,11 @@ class ReportingTest(StoryTest):
             self.assertRegex(reply, r"^Daemon started successfully: pid \d+\n(?s:.*)TS1")
         self.assertFails(self.world.start("c", "nodemon", f"1 say {CRASH}", wait_for="ready|error"), "failed to start")
 
+    def test_a_start_that_closes_its_port_and_is_slow_to_fail_is_no_success(self):
+        boot = "0 listen 80 ; 0 say up ; 0 work 2 ; 1 unlisten 80 ; 2 exit 3"
+        for name, conditions in {"a": {}, "b": {"wait_for": "up"}, "c": {"port": 80}}.items():
+            self.assertFails(self.world.start(name, boot=boot, **conditions), "failed to start", "exit code 3")
+
     def test_a_debuggers_port_is_not_asked_and_a_databases_is_no_url(self):
         boot = "0 listen 9229 ; 0.05 say Debugger listening on ws://127.0.0.1:9229/a ; 1 listen 9300"
         self.assertOk(self.world.start("d", "node --inspect", boot, url="/"), "Daemon started", "9229 (debugger)")
