@@ -3,13 +3,16 @@ PYTHON ?= python3
 export TOOLS ?= $(HOME)/.cache/mcp-daemonize
 RUFF = $(TOOLS)/lint/bin/ruff --config .ci/ruff.toml
 
-.PHONY: help test test-portable test-windows lint interop hosts bench
+.PHONY: help test test-virtual test-portable test-windows lint interop hosts bench
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
 
 test: ## run the test suite; needs only Python
 	$(PYTHON) -m unittest test_mcp_daemonize
+
+test-virtual: ## only the stories in virtual time: the rules of the verdict, in a few seconds
+	$(PYTHON) -m unittest test_mcp_daemonize.virtual_time
 
 test-portable: ## the same without /proc and the subreaper, as on macOS
 	DAEMONIZE_TEST_PORTABLE=1 $(PYTHON) -m unittest test_mcp_daemonize

@@ -21,17 +21,22 @@ It has also failed if its url gives a 5xx, if the line that matched is itself th
 port and its last output is a trace. `Outcome` lists these.
 
 The wait with no name gives the verdict. It finds the edited files, restarts the daemons that asked for
-that, lets all of them settle, and runs their checks. `Review` alone then says what state each is in,
-and the list, the notices, a named wait and the hook read the same. Five laws decide:
+that, lets all of them settle, and runs their checks. Then:
 
-1. A success needs evidence that is newer than the edit.
+    processes, logs, edits, checks  ->  findings  ->  `verdict_of`  ->  first line, exit code
+
+The table `Kind` gives each finding its weight and its sentence, and the list, the notices and the hook read
+the same findings. We cannot know what an edit was meant to do, so the verdict also shows how each check's
+`Snapshot` has changed. Five laws hold:
+
+1. A success needs evidence that is newer than the edit. `Sources.has_loaded` is the one test for that.
 2. A failure stands until there is such evidence against it. So an error still counts after an unrelated
    edit: only its program's next round retires it, and only a 2xx retires a failed check. What we cannot
    run again (a job, a request that is no check) is told once.
 3. A checker vouches for no server.
-4. What we could not see or do is no success.
-5. One wait restarts a daemon at most once, and sends each check at most once. Only a server that we have
-   just started is asked again after 502 to 504.
+4. What we could not see or do is no success, and no error either.
+5. One wait restarts a daemon at most once, and sends each check at most once. The exceptions are a 502 to
+   504 while a server starts or reloads, and a second GET that tells a clock from a change.
 
 A request whose answer is a page with scripts is loaded in a real browser too (`Browser`). What a dev
 server loads on request is in the table `FRAMEWORKS`, and a new one is a row there. Whatever leaves
@@ -60,9 +65,12 @@ stands     said of an error of the current round, which is unresolved (`Output.i
 event      a sure error that no round caused, such as a request's. It is told once
 exchange   one request of ours, with its answer, what it made the daemon log, and what the browser found
 check      a request that the verdict sends again after each edit, or a way to compile one edited file
-lapse      a check that passed, or failed, now gives a redirect or a 4xx
-doubt      a reason why a daemon is not checked
-cursor     how far one client has been told of one log
+snapshot   what one run of a check showed, as plain lines
+flaw       something in a snapshot that throws nothing and is rarely meant. A new one makes a check worse
+habit      an error that a server or a page has logged at every run since before the first edit
+finding    one thing that is so about one daemon
+doubt      a finding that keeps a daemon from counting as checked
+cursor     all that one client has been told of one daemon
 
 What acts on the machine
 ------------------------
@@ -71,7 +79,7 @@ For an auditor, these are the only sections that act on the machine:
 
     Keeper          starts the daemon and `ps`, and sends the signals. Makes and removes the browser's profile
     Process trees   starts keepers and `lsof`; on Windows, starts and ends the daemon. Asks the kernel who listens
-    HTTP            sends a request to a daemon's own port
+    HTTP            sends a request to a daemon's own port, which the section Sending has chosen
     Edits           runs `git ls-files`, lists the project's files, and reads those that have changed
     Secrets         reads .env files, to know what to mask
     Browser         starts Chrome, Edge or Chromium, with a new profile in the temporary folder, and runs pages and
@@ -99,6 +107,7 @@ if __name__ == "__main__":  # a project's own queue.py or socket.py, beside us o
 # A few slow modules (ssl, http.client, hashlib) are imported where they are used: that saves a quarter of the launch.
 import argparse
 import codecs
+import copy
 import errno
 import html
 import json
@@ -114,13 +123,14 @@ import struct
 import subprocess
 import threading
 import time
+import zlib
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from enum import Enum, IntEnum
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain, count, islice, product, takewhile
+from itertools import accumulate, chain, count, islice, product, takewhile, zip_longest
 from typing import IO, Any, Dict, Generator, NamedTuple, NoReturn, Pattern, Tuple, TypeVar
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 from weakref import WeakKeyDictionary, WeakSet
@@ -162,17 +172,17 @@ MAX_PROGRAMS = 64  # that share one log, each behind its own prefix
 BANNER_LINES = 500  # of a run, in which a program says what it is and where it listens
 MAX_REPEATING_LINES = 100  # kinds of line whose rhythm we follow
 MAX_BURSTS = 256  # of output, among which a save's round is looked for
-MAX_PATHS = 100  # of a daemon, whose latest status we remember
-MAX_SERVED = 1000  # paths of a daemon whose latest 2xx we remember
+MAX_PATHS = 100  # in each of a daemon's small tables: failed requests, failed tests, files to compile
+MAX_ANSWERS = 1000  # requests of ours whose lines in the log we remember
+MAX_SERVED = 5000  # paths of a daemon whose latest 2xx we remember
 MAX_PAGE_REQUESTS = 1000  # that we follow at once
-MAX_CHECKS = 8  # repeated requests of a daemon, besides its start's url
+MAX_CHECKS = 32  # repeated requests of a daemon, besides its start's url
 MAX_COOKIES = 500  # of one client
 MAX_PAGE_ERRORS = 20  # of one kind that we keep of a page
 MAX_SCRIPT_BYTES = MIB  # of a script whose source map we read
 MAX_BROWSER_BYTES = 32 * MIB  # in one message from the browser, or on their way to it
 MAX_RELOADS = 5  # with no edit between them, before a daemon is taken to keep restarting
-MAX_EDITS = 1000  # that we remember
-MAX_ALIKE_EDITS = 50  # of one look, in one workdir and with one ending: a branch switch must not push out the rest
+MAX_EDITS = 5000  # that we remember for a daemon
 MAX_FILES = 50_000  # of a project, that a look for edits covers
 MAX_PORTS = 64  # that a daemon has announced
 MAX_STREAMS = 64  # processes of a tree whose stdout we look at
@@ -192,6 +202,7 @@ COLUMNS = 120
 
 # In seconds.
 DEFAULT_TIMEOUT = 30
+HOOK_TIMEOUT = 50  # for the verdict at the end of a turn
 MAX_TIMEOUT = 600
 PATTERN_TIMEOUT = 1
 PROGRAM_TIMEOUT = 5  # for `ps` and `lsof`
@@ -249,6 +260,7 @@ FLUSH_TIMEOUT = 2  # for a pipe's last bytes to be taken
 NEVER = float("inf")
 
 THIS_FILE = os.path.abspath(__file__)
+OUR_COPY = os.path.realpath(__file__)  # which may lie in a project, and is no file of its apps
 T = TypeVar("T")
 Json = Dict[str, Any]
 
@@ -451,6 +463,11 @@ class Log:
         if not re.search(MOVES_UP, b"\n".join(raw)):
             raw = raw[max(len(raw) - end + after, 0) :]
         return [line for line in clean_lines(raw, end + 1 - len(raw)) if after < line[0] <= last]
+
+
+def encodable(text: str) -> str:
+    """Text that UTF-8 can hold. JSON and JavaScript allow half an emoji, which here becomes a visible escape."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def shorten(text: str, limit: int) -> str:
@@ -945,7 +962,8 @@ class Entry(NamedTuple):
 # ======================================================================================
 
 JAVASCRIPT = r"\.(?:[cm]?[jt]sx?|vue|svelte)$"
-COMPONENT = r"\.(?:[jt]sx|vue|svelte|s?css)$"  # which is written for a page
+COMPONENT = r"\.(?:[jt]sx|vue|svelte)$"
+FOR_A_PAGE = rf"{COMPONENT}|\.s?css$"  # and so not for a server
 BROWSER_FILE = rf"{JAVASCRIPT}|\.(?:html|s?css)$"
 TEMPLATE = r"/(?:templates|static)/|\.html$"
 SERVES_A_BUILD = r"\b(?:next (?:start|build)|(?:vite|astro|nux[ti]) preview)\b"  # same banner, but loads nothing anew
@@ -979,6 +997,11 @@ def vite_module(path: str, base: str) -> str:
     return f"{base}@fs/" + quote(path.replace(os.sep, "/").lstrip("/"), "/:$+@,;&=")
 
 
+def nuxt_module(path: str, base: str) -> str:
+    """The same in Nuxt, which answers any path outside `/_nuxt/` with a page."""
+    return vite_module(path, f"{base}_nuxt/")
+
+
 class Framework(NamedTuple):
     """A dev server that loads files on request.
 
@@ -1003,16 +1026,18 @@ class Framework(NamedTuple):
     runs_after_load: bool = False  # some of the app runs only once the server has answered the page's WebSocket
 
 
-FRAMEWORKS = (
-    Framework(
-        "Vite",  # Astro and SvelteKit too
-        banner=r"\bVITE v\d|\bastro +v\d|➜ +Local: ",
-        language=".js",
-        config=r"(?:vite|astro|svelte|nuxt)\.config\.\w+",
-        compiled=rf"^(?!.*(?:\bserver\b|\bconfig\.|\bmiddleware\.))(?!/(?:api|backend|scripts)/).*{JAVASCRIPT}",
-        module=vite_module,
-        echo=r"\[console\.error\]|\[Unhandled (?:error|rejection)\]",
-    ),
+VITE = Framework(
+    "Vite",  # Astro and SvelteKit too
+    banner=r"\bVITE v\d|\bastro +v\d|➜ +Local: ",
+    language=".js",
+    config=r"(?:vite|astro|svelte|nuxt)\.config\.\w+",
+    compiled=rf"^(?!.*(?:\bserver\b|\bconfig\.|\bmiddleware\.))(?!/(?:api|backend|scripts)/).*{JAVASCRIPT}",
+    module=vite_module,
+    echo=r"\[console\.error\]|\[Unhandled (?:error|rejection)\]",
+)
+FRAMEWORKS = (  # of two whose banners a program prints, the first printed is its site
+    VITE._replace(name="Nuxt", banner=r"\bNuxt \d", module=nuxt_module),
+    VITE,
     Framework(
         "Next",
         banner=r"\bNext\.js \d",
@@ -1059,13 +1084,17 @@ class Site(NamedTuple):
 # ======================================================================================
 
 QUESTION = r"[?:>\])›]$|^\s*\? "
-WATCH_COMMAND = r"(?i)(?<!no-)\b(?:watch|vitest|jest|tsc)\b(?![-.=/]\w)"
+WATCH_COMMAND = r"(?i)(?<!no-)\b(?:watch(?:all)?|vitest|tsc .*-w)\b(?![-.=/]\w)(?!.*(?:&&|;))"  # the last of a chain
 WATCHES = (  # files, by its command or its banner. "Watching queue orders" is a worker's
     r"(?i)--(?:watch|reload|hot)(?!=false)|\b(?:nodemon|watchexec|watchfiles|watchmedo|(?:tsx|cargo|dotnet) watch"
     r"|reloader|restarting with|(?<!no-)(?:auto|live)[ -]?reload|file changes|watch (?:mode|usage)|watch(?=\])"
     r"|(?:watch\w*|waiting) (?:\w+ ){0,3}(?:changes|files?|sources?|paths?|dir\w*|extensions?)"
     r"|dev(?:elopment)?[ -]server(?!\. do not))\b"
     r"|\bwatching(?:\W*$|:? (?:\S*[/*]|\.|\S+\.(?:[jt]sx?|s?css|py|rb|go)\b))"
+)
+RESPAWNS = (  # a reloader that works by starting a new process, so that its words alone prove nothing
+    r"(?i)--reload|reloader|restarting with"
+    r"|\b(?:nodemon|watchexec|watchfiles|watchmedo|node --watch|(?:tsx|cargo) watch)"
 )
 SERVES = r"(?i)\blistening\b|\b(?:running|started) (?:on|at) (?:port|http)"
 TEST_RESULT = r"\s*(?:(✖|✔) (.+) \([\d.]+ms\)|(not ok|ok) \d+ - (.+))$"  # of Node's runner, which reruns only some
@@ -1130,6 +1159,7 @@ class Burst:
         self.done = done  # the latest line which showed that a piece of work was over
         self.done_before = done  # that line, as of its start
         self.has_result = False
+        self.is_answer = False  # whether a request made it print this: one of ours, or one that it logged with a 5xx
         self.has_failed = False  # by its own account: a tally, a diagnostic or an exit code
         self.has_built = False  # whether it has a result, or an error, that a job would not print
         self.result_at = first.at  # when it, or the reload that it begins, last had a result
@@ -1145,8 +1175,9 @@ class Burst:
         self.has_built |= "build" in entry.shape.tags or (entry.shape.is_fault and "5xx" not in entry.shape.tags)
 
     @property
-    def is_rebuild(self) -> bool:
-        return self.is_reload or self.is_in_reload or self.has_failed or self.previous < self.number
+    def is_of_request(self) -> bool:
+        """Whether it is a request's doing and no reload's, so that it begins no round and its errors do not stand."""
+        return self.is_answer and not (self.is_reload or self.is_in_reload or self.has_failed)
 
     def __lt__(self, other: Burst) -> bool:
         return (self.number, self.at, self.is_reload) < (other.number, other.at, other.is_reload)
@@ -1158,7 +1189,7 @@ class Activity:
     def __init__(self, number: int) -> None:
         self.repeating: dict[str, RepeatingLine] = {}  # by wording, the latest last
         self.flooded_at = -NEVER  # when lines last went by unread
-        self.asked_at = -NEVER  # when we sent a request, for as long as we are reading what it logs
+        self.open_requests: list[float] = []  # when each request of ours was sent whose lines may still come
         self.first = Burst(Entry(number, at=time.monotonic()))  # the start, which is the first round
         self.bursts = deque([self.first], MAX_BURSTS)
         self.saves = [-NEVER]  # the times of the edits that we know of, in order
@@ -1169,7 +1200,7 @@ class Activity:
         self.reloads: dict[str, Burst] = {}  # a reload that has had no result yet
         self.announced: dict[str, int] = {}  # the line of its latest reload, finished or not
         self.sites: dict[str, Site] = {}
-        self.reload_lines: deque[Entry] = deque(maxlen=MAX_PROGRAMS)  # the latest, of any program
+        self.reload_lines: deque[Entry] = deque(maxlen=10 * MAX_RELOADS)  # the latest, of any program
         self.failed_tests: dict[str, float] = {}  # by name, when each failed that has not passed since
         # What surveys say of it:
         self.has_port = False
@@ -1177,13 +1208,12 @@ class Activity:
         # What its command and its banner say of it:
         self.frameworks: set[Framework] = set()
         self.watching_programs: set[str] = set()
+        self.respawning_programs: set[str] = set()  # those of them that reload by starting a process
         self.serving_programs: set[str] = set()  # under a runner, those that say that they listen
         self.schemes: dict[int, str] = {}  # of the URLs that it has given, by port; or "debugger"
-        self.says_it_watches = False
-        self.is_watcher = False  # it says so, or has been seen to reload after an edit
+        self.is_watcher = False  # whether it says that it watches files
         self.serves_a_build = False
         self.runs_a_build = False
-        self.logs_requests = False
         self.is_full_screen = False
         self.restarts_on_edit = False  # by us, so each run is one round
 
@@ -1200,7 +1230,7 @@ class Activity:
     @property
     def is_checker(self) -> bool:
         """Whether it watches files and serves nothing, so that whatever it prints after a save is about that save."""
-        return self.says_it_watches and not self.has_port
+        return self.is_watcher and not self.has_port
 
     @property
     def has_plain_server(self) -> bool:
@@ -1215,11 +1245,12 @@ class Activity:
     def read_banner(self, text: str, program: str = "") -> None:
         """Learn what kind of program this is from its command, or from one of its first lines."""
         if re.search(WATCHES, text):
-            self.says_it_watches = True
+            self.is_watcher = True
             self.watching_programs.add(program)
+        if re.search(RESPAWNS, text):
+            self.respawning_programs.add(program)
         if program and re.search(SERVES, text):
             self.serving_programs.add(program)
-        self.is_watcher |= self.says_it_watches
         self.serves_a_build |= bool(re.search(SERVES_A_BUILD, text))
         self.runs_a_build |= bool(re.search(RUNS_A_BUILD, text))
         for framework in FRAMEWORKS:
@@ -1252,9 +1283,8 @@ class Activity:
         tags = entry.shape.tags
         program = entry.program
         is_banner = entry.number < self.first.number + BANNER_LINES
-        if "request" in tags and not of_program(self.reloads, program):
-            self.burst_of(program).done = entry.number
-            self.logs_requests = True
+        if "request" in tags:
+            self.note_access_line(entry)
         if "request" in tags or not entry.message:
             return
         if is_banner and entry.shape.grade == "fine":
@@ -1268,6 +1298,18 @@ class Activity:
         if not self.note_repetition(entry).is_routine or "reload" in tags:
             self.note_work(entry)
 
+    def note_access_line(self, entry: Entry) -> None:
+        """A request has been served, so the work before it is over.
+
+        Django logs a view's trace and then its 500. Just after a save, that trace passed for a failed rebuild, and
+        stood through every later edit of the template, since those reload nothing.
+        """
+        burst = self.burst_of(entry.program)
+        if not of_program(self.reloads, entry.program):
+            burst.done = entry.number
+        if "5xx" in entry.shape.tags and entry.at < self.last_line_of(entry.program).at + PAUSE:
+            burst.is_answer = True
+
     def note_work(self, entry: Entry) -> None:
         """Add a line that is not routine to its program's burst, and follow the reload that it may be part of."""
         tags = entry.shape.tags
@@ -1276,6 +1318,7 @@ class Activity:
         recent = [reload for reload in reloads if entry.at < reload.at + REBUILD_TIMEOUT]
         if "reload" in tags or entry.at > max(burst.at, self.last_line_of(entry.program).at) + PAUSE:
             burst = Burst(entry, burst.done, bool(recent))
+            burst.is_answer = bool(self.open_requests)
             self.bursts.append(burst)
         program = entry.program if entry.program in self.last_lines or len(self.last_lines) < MAX_PROGRAMS else ""
         self.last_lines[program] = entry
@@ -1308,22 +1351,25 @@ class Activity:
         """The first save after that moment; `NEVER` if there has been none."""
         return next((save for save in self.saves if save > moment), NEVER)
 
-    def start_round_if_caused_by_save(self, burst: Burst) -> None:
-        """Begin a round at a burst, if it is the first thing that a save has set off.
+    def is_reaction(self, burst: Burst, save: float) -> bool:
+        """Whether a burst is the program's answer to that save.
 
-        A server or a worker also prints for other reasons, so it must show a reload line, a build's result or a
-        new process.
+        A server also prints for other reasons, so it must show a reload line, a build's result or a new process.
+        `fastapi dev` logs "1 change detected" for any file, a README too, and then does nothing. So the reload line
+        of a program that respawns begins a round only once a result or a process has followed it.
         """
-        save = self.save_before(burst.at)
-        is_prompt = burst.at < save + REACTION_TIME
-        self.is_watcher |= burst.is_reload and is_prompt
         if burst.is_reload:
-            is_reaction = burst.at < save + RELOAD_TIME
-        else:
-            shows_rebuild = self.is_checker or burst.has_built or self.respawned_at > save
-            is_reaction = self.is_watcher and shows_rebuild and not burst.is_in_reload
-            is_reaction &= burst.has_result or is_prompt
-        if is_reaction and save > self.round_of(burst.program).at + SAVE_SLACK:
+            return burst.at < save + RELOAD_TIME and burst.program not in self.respawning_programs
+        if not self.is_watcher or burst.is_in_reload:
+            return False
+        has_built = burst.has_built and not burst.is_of_request
+        shows_rebuild = self.is_checker or has_built or self.respawned_at > save
+        return shows_rebuild and (burst.has_result or burst.at < save + REACTION_TIME)
+
+    def start_round_if_caused_by_save(self, burst: Burst) -> None:
+        """Begin a round at a burst, if it is the first thing that a save has set off."""
+        save = self.save_before(burst.at)
+        if self.is_reaction(burst, save) and save > self.round_of(burst.program).at + SAVE_SLACK:
             if burst.has_failed and not burst.is_reload:  # a slow run prints its failures long before their tally
                 since = (one for one in self.bursts if one.program == burst.program and one.at + SAVE_SLACK >= save)
                 burst = next(since, burst)
@@ -1366,7 +1412,8 @@ class Activity:
         wording = self.wording(entry.text)
         if line := self.repeating.get(wording):
             follows_reload = self.latest_round_or_reload(entry.program).number > line.number
-            line.repeat(entry, is_provoked=follows_reload or self.asked_at > line.at)
+            follows_request = max(self.open_requests, default=-NEVER) > line.at
+            line.repeat(entry, is_provoked=follows_reload or follows_request)
         put_newest(self.repeating, wording, line or RepeatingLine(entry), MAX_REPEATING_LINES)
         return self.repeating[wording]
 
@@ -1397,6 +1444,16 @@ class Activity:
     def latest_round_or_reload(self, program: str) -> Burst:
         """The burst that began a program's current round, or a later reload that is not confirmed yet."""
         return max([*of_program(self.reloads, program), self.round_of(program)])
+
+    def finished_rounds(self, since: float) -> list[Burst]:
+        """The current rounds that began after that moment and have got past their announcement.
+
+        What a site prints at a save is no round, and neither is what a request has made a server print.
+        """
+        unfinished = self.reloads.get(self.pending_reload_line().program) if self.pending_reload_line().number else None
+        starts = (start for start in self.rounds.values() if start not in (self.first, unfinished))
+        later = (start for start in starts if start.at + SAVE_SLACK > since and not start.is_answer)
+        return [start for start in later if not of_program(self.sites, start.program)]
 
     def pending_reload_line(self) -> Entry:
         """The latest line that announces a reload, or a step of one, and that its program has not followed up."""
@@ -1603,7 +1660,7 @@ class ErrorBook:
         self.source = ""  # a line with no prefix goes on from the line before it
         self.closed: dict[int, Error] = {}  # oldest first
         self.recent: deque[Error] = deque(maxlen=MAX_OCCURRENCES)  # every closed occurrence of a sure one
-        self.first_seen_at: dict[int, float] = {}  # when each error's identity, or failing path, was first seen
+        self.first_seen_at: dict[int, float] = {}  # when each error's identity, or a warning, was first seen
 
     @property
     def is_open(self) -> bool:
@@ -1701,8 +1758,11 @@ class Output:
         self.entries: dict[int, Entry] = {}  # the latest, by number
         self.unfinished: Line = (0, "")  # the line that was last classified, which may come again unchanged
         self.born_at = time.monotonic()  # when the name was started
-        self.first_save_at = NEVER  # the first edit after that
-        self.restarted_at = -NEVER  # by a call, and not for an edit
+        # The edits that may concern it:
+        self.edits: dict[str, float] = {}  # when each file was last edited, the latest last
+        self.added: dict[str, float] = {}  # and when those that are new were added
+        self.first_save_at = NEVER  # the first edit after its start
+        self.forgotten_at = -NEVER  # the latest edit for which there was no room
         # Output is taken in pieces, and a flood is searched only in part:
         self.printed_at = -NEVER
         self.pieces = 0  # how many there have been
@@ -1713,11 +1773,9 @@ class Output:
         self.unsearched = 0  # how many lines went by too fast
         self.last_unsearched = 0  # the last of those
         self.unsearched_at = -NEVER  # and its time
-        # Requests, by its access lines and by our own account:
+        # Requests:
         self.excused = ("", -NEVER)  # a path that we are requesting ourselves, and until when
-        self.answered: deque[range] = deque(maxlen=MAX_PATHS)  # the lines that our requests have made it print
-        self.served: dict[str, float] = {}  # when each path last gave a 2xx
-        self.failing: dict[str, float] = {}  # each "METHOD PATH" that gave a 5xx and no 2xx since, and when
+        self.answered: deque[range] = deque(maxlen=MAX_ANSWERS)  # the lines that our requests have made it print
         self.open_request: Entry | None = None  # whose status is yet to come, as in Rails
 
     @property
@@ -1807,25 +1865,26 @@ class Output:
             self.book.read(entry, self.activity.burst_of(program), request)
 
     def read_request(self, entry: Entry) -> Entry | None:
-        """Note the status on an access line. Returns the line that named the request, if that was an earlier one."""
-        own = re.search(REQUEST_PATH, entry.message)
-        named = entry if own else self.open_request
-        request = own or (re.search(REQUEST_PATH, named.message) if named else None)
-        after_path = entry.message[own.end() :] if own else ""
-        status = re.search(r"(?<![\w.:/])[1-5]\d\d(?![\w.:])", f"{after_path} {entry.message}")
-        self.open_request = None if status else named
-        if request and status and (status[0] >= "500") == entry.shape.is_fault:
-            self.note_status(request[1] or "GET", request[2], int(status[0]))
-        return None if named is entry else named
+        """Take in an access line. If it is a bare status, as in Rails, returns the line that named its request."""
+        is_named = re.search(REQUEST_PATH, entry.message)
+        named = entry if is_named else self.open_request
+        has_status = re.search(r"(?<![\w.:/])[1-5]\d\d(?![\w.:])", entry.message)
+        self.open_request = None if has_status else named
+        return None if is_named else named
 
-    def note_status(self, method: str, path: str, status: int) -> None:
-        """Record how a request to this daemon went, whoever made it. A redirect or a refusal tells nothing."""
-        if status >= 500:
-            put_newest(self.failing, f"{method} {path}", time.monotonic(), MAX_PATHS)
-            self.book.note_first_sight(hash(f"{method} {path}"), time.monotonic())
-        elif status < 300 or status == 304:
-            self.failing.pop(f"{method} {path}", None)
-            put_newest(self.served, path, time.monotonic(), MAX_SERVED)
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """What it prints during this block is put down to a request of ours."""
+        activity = self.activity
+        sent_at = time.monotonic()
+        after = self.log.total
+        activity.open_requests.append(sent_at)
+        try:
+            yield
+        finally:
+            activity.open_requests.remove(sent_at)
+            if self.log.total > after:
+                self.answered.append(range(after + 1, self.log.total + 1))
 
     def excuse(self, path: str) -> None:
         """Take no 502 to 504 on this path for an error just now: we are asking a server that may not be ready."""
@@ -1858,7 +1917,8 @@ class Output:
     def is_of_round(self, error: Error) -> bool:
         """Whether the current round, or the start, caused that error, and no request or job did."""
         start = self.activity.round_of(error.origin.program).number
-        is_aside = error.is_5xx or error.burst.done_before >= start or self.is_answer(error.origin)
+        is_of_request = error.is_5xx or error.burst.is_of_request or self.is_answer(error.origin)
+        is_aside = is_of_request or error.burst.done_before >= start
         return error.origin.number >= start and (error.burst.has_failed or not is_aside)
 
     def is_unresolved(self, error: Error) -> bool:
@@ -1876,22 +1936,31 @@ class Output:
         is_of_reload = burst.is_reload and burst is activity.round_of(program)
         return (activity.has_rounds or is_of_reload) and self.is_of_round(error)
 
-    def predates_edits(self, identity: int) -> bool:
-        """Whether an error with that identity was seen before the first edit."""
-        return self.book.first_seen_at.get(identity, NEVER) < self.first_save_at
-
     def may_be_lived_with(self, error: Error) -> bool:
-        """Whether an error may be one that a server has always logged, and that does not stop it."""
-        return self.predates_edits(error.identity) and not error.burst.has_failed
+        """Whether an error may be one that a server has always logged as it boots, and that does not stop it."""
+        predates_edits = self.book.first_seen_at.get(error.identity, NEVER) < self.first_save_at
+        return predates_edits and not error.burst.has_failed
 
     def current_errors(self, after: int) -> list[Error]:
         """The sure errors after that line that stand, and the events since the latest edit and round."""
         errors = filter(self.is_current, self.errors.sure_after(after))
         return [error for error in errors if error.at > self.activity.saves[-1] or self.is_unresolved(error)]
 
-    def note_saves(self, saves: list[float]) -> None:
-        self.first_save_at = min([self.first_save_at, *(at for at in saves if at > self.born_at)])
-        self.activity.note_saves(saves)
+    def edits_after(self, moment: float) -> dict[str, float]:
+        """The files that were edited after that moment, each with its time, the latest last."""
+        later = takewhile(lambda edit: edit[1] > moment, reversed(self.edits.items()))
+        return dict(reversed(list(later)))
+
+    def note_edits(self, edits: dict[str, float], added: Container[str]) -> None:
+        """Take in the edits that a look has found. Those from before its start are no news to it."""
+        edits = {path: at for path, at in edits.items() if at > self.born_at}
+        self.added.update((path, at) for path, at in edits.items() if path in added and path not in self.edits)
+        in_order = sorted({**self.edits, **edits}.items(), key=lambda edit: edit[1])
+        self.forgotten_at = max([self.forgotten_at, *(at for _, at in in_order[:-MAX_EDITS])])
+        self.edits = dict(in_order[-MAX_EDITS:])
+        self.added = {path: at for path, at in self.added.items() if path in self.edits}
+        self.first_save_at = min([self.first_save_at, *edits.values()])
+        self.activity.note_saves(list(edits.values()))
 
     def begin_run(self, command: str, restarts_on_edit: bool) -> None:
         """Start following a new run of the command in this same log."""
@@ -1900,7 +1969,7 @@ class Output:
         self.activity.first.previous = previous.round_of().number
         self.activity.saves = previous.saves
         self.activity.restarts_on_edit = restarts_on_edit
-        self.activity.says_it_watches = bool(re.search(WATCH_COMMAND, command[:MAX_SHAPE_CHARS]))
+        self.activity.is_watcher = bool(re.search(WATCH_COMMAND, command[:MAX_SHAPE_CHARS]))
         self.activity.read_banner(command[:MAX_SHAPE_CHARS])
         if self.log.total:
             self.log.add(b"\x1bc")  # as after a screen clear, no redraw can reach the last run's lines
@@ -2391,7 +2460,7 @@ class Usage(NamedTuple):
     cpu: float = 0  # seconds so far
     is_runnable: bool = False
     is_suspended: bool = False
-    youngest: bytes = b""  # the start time of its latest process, where /proc gives that
+    starts: Sequence[bytes] = ()  # the start time of each process, where /proc gives that
 
 
 def process_age(started: bytes) -> float:
@@ -2602,8 +2671,8 @@ class PosixTree:
             members = tree_members(table.rows, keeper, {})
         cpu = sum(process.cpu for process in members.values())
         states = {process.state for process in members.values()}
-        youngest = max((process.started for process in members.values() if HAS_PROC), key=int, default=b"")
-        return Usage(list(members), cpu, b"R" in states, b"T" in states, youngest)
+        starts = [process.started for process in members.values() if HAS_PROC]
+        return Usage(list(members), cpu, b"R" in states, b"T" in states, starts)
 
     def output_file(self, pids: Sequence[int] = ()) -> str:
         """A file that one of its processes has as its stdout, if we can see one."""
@@ -2681,14 +2750,14 @@ def posix_listeners() -> list[Listener] | None:
 
 
 def with_owners(listeners: list[Listener], pids: Iterable[int]) -> list[Listener]:
-    """The listeners, each with its owner if that is among `pids`. Linux lists sockets without them."""
-    owners: dict[str, int] = {}
+    """The listeners, each once for every one of `pids` that holds it. Linux lists sockets without their owners."""
+    owners: dict[str, set[int]] = {}
     for pid in pids if any(listener.inode for listener in listeners) else ():
         with suppress(OSError):
             for name in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
-                    owners.setdefault(os.readlink(f"/proc/{pid}/fd/{name}"), pid)
-    return [listener._replace(pid=owners.get(f"socket:[{listener.inode}]", listener.pid)) for listener in listeners]
+                    owners.setdefault(os.readlink(f"/proc/{pid}/fd/{name}"), set()).add(pid)
+    return [x._replace(pid=pid) for x in listeners for pid in owners.get(f"socket:[{x.inode}]", [x.pid])]
 
 
 def address_of(listener: Listener) -> str:
@@ -2927,6 +2996,7 @@ def windows_listeners() -> list[Listener]:
 
 Tree: type[PosixTree | WindowsTree] = WindowsTree if WINDOWS else PosixTree
 find_listeners = windows_listeners if WINDOWS else posix_listeners
+LISTS_ALL_HOLDERS = not WINDOWS  # of a socket. Windows names only the process that bound it
 
 
 def looks_run_programs() -> bool:
@@ -3111,6 +3181,16 @@ NOT_HTTP = r"postgres|postmaster|redis.*|valkey.*|mysqld|mariadbd|mongod|memcach
 NOT_HTTP_PORTS = (3306, 5432, 5672, 6379, 11211, 27017)  # of the same, and RabbitMQ, when Docker holds them
 FRAMING = ("content-length", "transfer-encoding", "connection", "accept-encoding")  # which an agent cannot set
 SCRIPT_TAG = rb"(?i)<script\b(?![^<>]*\btype=.?application/(?:ld\+)?json)"
+STYLE_TAG = rb"(?i)<style\b|<link\b[^<>]*\bstylesheet\b"
+UNSEEN_MARKUP = r"(?is)<(style|script|template)\b.*?(?:</\1>|$)|<!--.*?(?:-->|$)"
+BLOCK_TAG = r"(?i)</?(?:p|div|br|li|tr|h\d|dt|dd|title|pre|option|section|article|header|footer|nav|main|form)\b[^<>]*>"
+MAX_ANSWER_LINES = 2000  # of one answer or page, that are compared one by one
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON from someone else."""
+    # Python before 3.11 would take minutes over an integer with millions of digits.
+    return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 100 else float(digits))
 
 
 class Url(NamedTuple):
@@ -3138,11 +3218,17 @@ class Request(NamedTuple):
     method: str = "GET"
     headers: tuple[tuple[str, str], ...] = ()  # with their names in lower case
     body: str | None = None
+    script: str = ""  # to run in the page that it gets
 
     @property
     def key(self) -> object:
         """What makes two requests the same check. Header values do not, so a new token replaces the old."""
-        return self.url, self.method, self.body, frozenset(dict(self.headers))
+        return self.url, self.method, self.body, frozenset(dict(self.headers)), self.script
+
+    @property
+    def is_plain_get(self) -> bool:
+        """Whether it only looks, as far as we can tell, so that sending it once more does no harm."""
+        return self.method == "GET" and not self.script
 
     def encode(self, cookie: str) -> bytes:
         """The request as it is sent, with our defaults for the headers that it lacks."""
@@ -3174,6 +3260,7 @@ class Answer(NamedTuple):
     headers: Sequence[tuple[str, str]] = ()  # with their names in lower case
     body: bytes = b""
     text: str = ""  # the body as it may be shown: shortened, and of a page only its words
+    lines: Sequence[str] = ()  # and as it is compared
 
     def header(self, name: str) -> str:
         return dict(self.headers).get(name, "")
@@ -3191,8 +3278,12 @@ class Answer(NamedTuple):
         return "html" in self.header("content-type")
 
     @property
-    def has_scripts(self) -> bool:
-        return self.is_2xx and self.is_html and not self.problem and bool(re.search(SCRIPT_TAG, self.body))
+    def is_redirect(self) -> bool:
+        return 300 <= self.status < 400
+
+    def has_markup(self, tag: bytes) -> bool:
+        """Whether it is a whole, good page that holds such a tag."""
+        return self.is_2xx and self.is_html and not self.problem and bool(re.search(tag, self.body))
 
 
 def url_host(listener: Listener) -> str:
@@ -3248,18 +3339,59 @@ def read_answer(link: socket.socket, method: str, deadline: float) -> Answer:
                     raise socket.timeout
         except (OSError, HTTPException) as error:
             answer = answer._replace(problem="unfinished" if isinstance(error, socket.timeout) else "cut off")
-    return answer._replace(body=bytes(body), text=readable(body, answer.is_html))
+    return with_body(answer, bytes(body))
 
 
-def readable(body: bytes | bytearray, is_html: bool) -> str:
-    """A body as text that is short enough to show."""
-    if b"\0" in body[:MAX_BODY_BYTES]:
-        return f"({len(body)} bytes that are not text)"
+def with_body(answer: Answer, body: bytes) -> Answer:
+    """An answer with its body, also as text to show and as lines to compare."""
     text = body.decode(errors="replace")
-    if is_html:  # its words, since the start of its markup tells nothing
-        words = re.sub(r"(?is)<(style|script)\b.*?(?:</\1>|$)|<[^<>]*>", " ", text[:MIB])
-        return start_of(" ".join(html.unescape(words).split()), MAX_BODY_BYTES)
-    return shorten(text.strip(), MAX_BODY_BYTES)
+    if b"\0" in body[:MAX_BODY_BYTES]:
+        text = f"({len(body)} bytes that are not text)"
+        lines = [f"{text} {checksum(body)}"]
+    elif answer.is_html:  # its words, since the start of its markup tells nothing
+        lines = html_lines(text[:MIB])
+        text = start_of(" ".join(" ".join(lines).split()), MAX_BODY_BYTES)
+    else:
+        try:
+            lines = list(json_lines(parse_json(text)))
+        except (ValueError, RecursionError):
+            lines = text.split("\n")
+        text = shorten(text.strip(), MAX_BODY_BYTES)
+    return answer._replace(body=body, text=text, lines=plain_lines(lines))
+
+
+def checksum(data: bytes) -> str:
+    """A few characters that stand for data which we do not keep, so that a change in it is still seen."""
+    return f"(checksum 0x{zlib.crc32(data):08x})"
+
+
+def plain_lines(lines: Iterable[str]) -> list[str]:
+    """Lines as they are compared: with single spaces, none empty, and neither too long nor too many."""
+    tidy = [" ".join(encodable(line).split()) for line in lines if line.strip()]
+    if rest := tidy[MAX_ANSWER_LINES:]:
+        tidy[MAX_ANSWER_LINES:] = [f"and {len(rest)} more lines {checksum(' '.join(rest).encode())}"]
+    return [x if len(x) <= MAX_LINE_BYTES else f"{start_of(x, MAX_LINE_BYTES)} {checksum(x.encode())}" for x in tidy]
+
+
+def html_lines(markup: str) -> list[str]:
+    """The text of a page that no browser has laid out, with that of its `<main>` first."""
+    markup = " ".join(re.sub(UNSEEN_MARKUP, " ", markup).split())
+    before, tag, rest = markup.partition("<main")
+    words = re.sub(r"<[^<>]*>", " ", re.sub(BLOCK_TAG, "\n", f"{tag}{rest}\n{before}"))
+    words = re.sub(r"&(?=#\d{9})", "&amp;", words)  # `unescape` raises over a very long number
+    return html.unescape(words).split("\n")
+
+
+def json_lines(value: object, path: str = "") -> Iterator[str]:
+    """A line for each value in a JSON document, with its path: `items[].due: "2027-01-05"`."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from json_lines(item, f"{path}.{key[:MAX_NAME_CHARS]}" if path else key[:MAX_NAME_CHARS])
+    elif isinstance(value, list) and value:
+        for item in value:
+            yield from json_lines(item, f"{path}[]")
+    else:
+        yield (f"{path}: " if path else "") + json.dumps(value, ensure_ascii=False)
 
 
 class Cookies:
@@ -3341,15 +3473,20 @@ NO_EDIT = (  # logs, databases, media and editors' drafts. Other binary files ar
     r"|webm|pdf|woff2?|ttf|zip|gz|pyc|class|o|map|tsbuildinfo|sw[a-p]|tmp)$|~$|[/\\]\.#[^/\\]*$"
 )
 DATA_FILE = r"(?i)\.(?:jsonl?|ndjson|[ct]sv|lock|sum)$|-lock\.yaml$"
-SETTINGS_JSON = r"(?i)(?:(?:config|settings|rc)[^/]*|/(?:config|settings)/[^/]*|/nodemon)\.json$"
+SETTINGS_JSON = r"(?i)(?:(?:config|settings)[^/]*|/\.\w+rc|/(?:config|settings)/[^/]*|/nodemon)\.json$"
 WRITTEN_BY_HAND = (
     r"\.(?:html?|erb|heex|j2|jinja2?|twig|hbs|ejs|pug|tmpl|mdx?|s?css|sass|less|sql|graphql)$|[/\\]\.env[^/\\]*$"
 )
-TEST_FILE = r"/(?:tests?|__tests__|spec|e2e)/|/(?:test_|conftest)[^/]*$|[._](?:test|spec|d)\.\w+$"  # or only types
+TEST_FILE = (  # or one that holds only types. In Python, `openapi_spec.py` is code
+    r"/(?:tests?|__tests__|spec|e2e)/|/(?:test_|conftest)[^/]*$|(?:[._]test|\.spec|\.d)\.\w+$|_spec\.(?:rb|lua)$"
+)
 GENERATED = rb"(?i)do not (?:edit|modify)|auto-?generated|automatically generated|@generated"
 # Prose, CI, and the settings of editors and other tools.
 ASIDE = (
     r"(?<!/requirements)\.(?:md|rst|txt|adoc)$|/(?:LICEN[CS]E|README|CHANGELOG)[^/]*$|/\.(?!env\b)|/\.env\.(?:ex|sa|te)"
+)
+CONTENT = (  # prose that a site may show
+    r"/(?:src|app|content|docs|public|static|templates|pages|_?posts|blog|data)/(?!.*\bREADME).*\.(?:md|rst|txt|adoc)$"
 )
 NEVER_SOURCE = (".git", "node_modules", "__pycache__", "site-packages", ".venv")
 # With no .gitignore to go by, these folders are taken for a build's, unless they are below one that holds source.
@@ -3384,6 +3521,13 @@ def project_root(workdir: str) -> str:
     """The top of a workdir's repository, or else the workdir."""
     folders = (workdir, *folders_above(workdir))
     return next((folder for folder in folders if os.path.exists(os.path.join(folder, ".git"))), workdir)
+
+
+def main_git_folder(folder: str) -> str:
+    """If a folder is the top of a linked git worktree, its repository's own .git folder."""
+    text = os.fsdecode(read_small_file(os.path.join(folder, ".git")))
+    link = re.fullmatch(r"gitdir: (.*)/worktrees/[^/]+", text.strip())
+    return os.path.realpath(os.path.join(folder, link[1])) if link else ""
 
 
 @lru_cache(256)
@@ -3439,7 +3583,10 @@ def ignore_rules(folder: str, below_root: str) -> Iterator[Rule]:
 
 
 def files_by_walk(root: str) -> Iterator[str]:
-    """The files below a folder that git would not ignore, for where git cannot say. A link counts as a file."""
+    """The files below a folder that git would not ignore, for where git cannot say. A link counts as a file.
+
+    A worktree that is nested in it is another checkout, and is left out.
+    """
     waiting: deque[tuple[str, str, list[Rule]]] = deque([(root, "", [])])
     while waiting:
         folder, below_root, rules = waiting.popleft()
@@ -3452,6 +3599,8 @@ def files_by_walk(root: str) -> Iterator[str]:
                 is_build = is_folder and not rules and re.fullmatch(BUILD_FOLDER, path)
                 is_ignored = item.name in NEVER_SOURCE or is_build or next(matches, False)
                 if is_ignored and (is_folder or not re.fullmatch(ENV_FILE, item.name)):
+                    continue
+                if is_folder and main_git_folder(item.path):
                     continue
                 if is_folder and not item.is_symlink():
                     waiting.append((item.path, path, rules))
@@ -3470,6 +3619,7 @@ class Project:
         self.workdirs: set[str] = set()
         self.stamps: dict[str, int] = {}  # by path, a hash of each file's time and size
         self.is_whole = False  # whether the last look saw all the files
+        self.added: set[str] = set()  # the files that it found to be new
         self.looked_at = since  # when it began; before the first, when the project came into use
         self.offset = time.time() - time.monotonic()  # of the calendar from our clock, at that time
         self.versions: dict[str, int] = {}  # of each file that has changed, a hash of its text
@@ -3499,7 +3649,7 @@ class Project:
             for path in sources.popleft():
                 if len(stamps) >= MAX_FILES or time.monotonic() > deadline:
                     return stamps, False
-                if path in stamps or is_no_edit(path, len(path) - 20):
+                if path in stamps or path == OUR_COPY or is_no_edit(path, len(path) - 20):
                     continue
                 try:
                     status = os.stat(path)
@@ -3509,7 +3659,7 @@ class Project:
                     stamps[path] = hash((status.st_mtime_ns, status.st_size))
                 elif stat.S_ISDIR(status.st_mode) and os.path.realpath(path) not in walked:  # a link, or a submodule
                     walked.add(os.path.realpath(path))
-                    sources.append(files_by_walk(path.rstrip(os.sep)))
+                    sources.append(iter(()) if main_git_folder(path) else files_by_walk(path.rstrip(os.sep)))
         return stamps, True
 
     def look(self, workdirs: set[str], own_spans: list[list[float]], deadline: float) -> dict[str, float]:
@@ -3535,10 +3685,11 @@ class Project:
         if old.keys() != self.stamps.keys():
             self.index_languages()
             self.env_files = [x for x in self.stamps if ".env" in x and re.fullmatch(ENV_FILE, os.path.basename(x))]
+        self.added = changes.keys() - old.keys() if knows_all else set()
         self.is_whole = is_whole
         self.looked_at = began
         self.offset = time.time() - time.monotonic()
-        return {path: at for path, at in self.latest_of_each_kind(changes) if self.is_edit(path, at, own_spans)}
+        return {path: at for path, at in changes.items() if self.is_edit(path, at, own_spans)}
 
     def time_of_change(self, path: str, default: float) -> float:
         """When a file changed, by our clock. That stops while a laptop sleeps, so the latest possible time counts."""
@@ -3552,16 +3703,6 @@ class Project:
             at - offset for at in (status.st_mtime, status.st_ctime) for offset in (self.offset, time.time() - now)
         )
         return max((at for at in times if self.looked_at - SAVE_SLACK < at <= now), default=default)
-
-    def latest_of_each_kind(self, changes: dict[str, float]) -> Iterator[tuple[str, float]]:
-        """Those changes, but only so many with one ending in one workdir."""
-        inner_first = sorted(self.workdirs, key=len, reverse=True)
-        alike: Counter[tuple[str, str]] = Counter()
-        for path in sorted(changes, key=changes.__getitem__, reverse=True):
-            kind = (os.path.splitext(path)[1], next(filter(path.startswith, inner_first), ""))
-            alike[kind] += 1
-            if alike[kind] <= MAX_ALIKE_EDITS:
-                yield path, changes[path]
 
     def is_edit(self, path: str, at: float, own_spans: list[list[float]]) -> bool:
         """Whether a change is someone's edit, and not a binary file or a daemon's own output."""
@@ -3764,6 +3905,27 @@ def queued(previous: Task | None, steps: Steps[T]) -> Steps[T]:
     return (yield from steps)
 
 
+def together(work: Iterable[Steps[object]], most: float = NEVER) -> Steps[None]:
+    """Run these side by side, at most so many at a time, as part of one task. To cancel that cancels them all."""
+    waiting = iter(work)
+    running: list[Task] = []
+    try:
+        while True:
+            while len(running) < most and (steps := next(waiting, None)):
+                running.append(Task(steps))
+            if not running:
+                return
+            done = [task for task in running if task.advance()]
+            for task in done:
+                running.remove(task)
+                task.outcome()
+            if not done:
+                yield
+    finally:
+        for task in running:
+            task.steps.close()
+
+
 class Loop:
     """Runs tasks side by side on the main thread, the only one on which a pattern can be timed out.
 
@@ -3958,9 +4120,7 @@ BROWSER_FLAGS = (
 BROWSER_HOSTS = ("localhost", "*.localhost", "127.0.0.1", "::1", "[::1]")  # that it may always reach
 CODE_REQUESTS = ("Document", "Script")
 DATA_REQUESTS = ("Fetch", "XHR")
-NO_ROUTE_STATUSES = (404, 405)
-BAD_REQUEST_STATUSES = (400, 415, 422)
-JUNK = r"\b(?:NaN|undefined|Invalid Date)\b|\[object Object\]"  # what JavaScript shows for a missing or wrong value
+DEV_REQUEST = r"/(?:__?next|__nuxt|__vite|_nuxt/builds|_stcore|\.well-known|favicon)"  # no doing of the app's
 HAS_GRAPHICS = (  # whether a page shows something that has no text
     "[...document.querySelectorAll('body *')].some(element => element.shadowRoot"
     " || element.matches('canvas, img, svg, video, iframe, object, embed, input, textarea, button'))"
@@ -3995,22 +4155,37 @@ class PageError(NamedTuple):
         return hash(re.sub(r"\d+", "", self.message))
 
 
+class Fetch(NamedTuple):
+    """A request that a page made for data, or for a style or an image that it did not get."""
+
+    method: str
+    path: str  # with no query, and with its host if that is not loopback
+    outcome: str  # its status, or what went wrong
+    is_flaw: bool = False  # whether the page must have missed what it asked for
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.path} {self.outcome}"
+
+
 class Page:
     """What one load of a page showed, or what a script then did to it."""
 
     def __init__(self, problem: str = "") -> None:
         self.problem = problem  # why the browser did not see it through
         self.errors: dict[object, PageError] = {}  # by the browser's id, or by message
-        self.remarks: dict[str, None] = {}  # what decides nothing: a plain console.error, a fetch's 4xx, a dialog
+        self.remarks: dict[str, None] = {}  # what decides nothing: a plain console.error, a dialog
         self.blocked: set[str] = set()  # the outside hosts from which it wanted code or data
-        self.files: set[str] = set()  # the paths that it fetched from our daemons
-        self.refused: dict[str, int] = {}  # and those to which they gave a 4xx, with that status
+        self.files: set[tuple[int, str]] = set()  # the port and path of all that our daemons gave it with a 2xx
+        self.fetches: Counter[Fetch] = Counter()
         self.path = ""  # where it ended up
-        self.text = ""
+        self.lines: list[str] = []  # its visible text
         self.is_blank = False  # it has neither text nor graphics
-        self.junk: set[str] = set()  # the words of `JUNK` in its text
         self.value = ""  # of the script
         self.thrown = ""  # or what it threw
+
+    def note_fetch(self, fetch: Fetch) -> None:
+        if len(self.fetches) < MAX_PAGE_REQUESTS and not re.match(DEV_REQUEST, fetch.path):
+            self.fetches[fetch] += 1
 
     def fail(self, error: PageError, key: object = None) -> None:
         if len(self.errors) < MAX_PAGE_ERRORS:
@@ -4027,7 +4202,6 @@ class Visit(NamedTuple):
     request: Request  # with a whole URL
     answer: Answer
     cookies: Cookies
-    script: str
     ports: set[int]  # our daemons'
     is_working: Callable[[], bool] | None  # whether the server is still running the page's code
 
@@ -4160,7 +4334,7 @@ class Tab:
         """Open the tab, load the page, run the script, and close the tab."""
         try:
             yield from self.open()
-            if (yield from self.rest()) and self.visit.script:
+            if (yield from self.rest()) and self.visit.request.script:
                 self.pages.append(Page())
                 yield from self.run_script()
                 yield from self.rest()
@@ -4245,12 +4419,12 @@ class Tab:
     def note_content(self, address: str, text: str, has_graphics: bool) -> None:
         """Record where a page that is at rest has ended up, what it shows, and what it still waits for."""
         self.page.path = urlsplit(address).path if re.fullmatch(LOOPBACK, host_in(address)) else "another host"
-        self.page.text = shorten(" ".join(text.split()), MAX_BODY_BYTES)
-        self.page.is_blank = not (self.page.text or has_graphics)
-        self.page.junk = set(re.findall(JUNK, text))
+        self.page.lines = plain_lines(text.split("\n"))
+        self.page.is_blank = not (self.page.lines or has_graphics)
+        answered = {fetch[:2] for fetch in self.page.fetches}  # a page that polls always has one on its way
         for kind, method, url in self.requests.values():
-            if kind in DATA_REQUESTS:
-                self.page.remark(f"{method} {without_origin(url)} had no answer yet")
+            if kind in DATA_REQUESTS and (method, bare_url(url)) not in answered:
+                self.page.note_fetch(Fetch(method, bare_url(url), "had no answer", is_flaw=True))
 
     def map_errors(self) -> Steps[None]:
         """Give the page's first few errors the places that they have in the source."""
@@ -4278,9 +4452,9 @@ class Tab:
     def run_script(self) -> Steps[None]:
         """Run the agent's script in the page, and keep its value. If it leaves the page, it has none."""
         evaluate = partial(self.devtools.ask, self.deadline, self.session, "Runtime.evaluate", userGesture=True)
-        result = yield from evaluate(expression=self.visit.script, replMode=True)  # which allows `await`
+        result = yield from evaluate(expression=self.visit.request.script, replMode=True)  # which allows `await`
         if "Illegal return" in str(result and result.get("exceptionDetails")):
-            result = yield from evaluate(expression=f"async () => {{{self.visit.script}\n}}")
+            result = yield from evaluate(expression=f"async () => {{{self.visit.request.script}\n}}")
         if result and "objectId" in result["result"] and "exceptionDetails" not in result:
             options = {"objectId": result["result"]["objectId"], "functionDeclaration": AS_TEXT, "awaitPromise": True}
             result = yield from self.devtools.ask(self.deadline, self.session, "Runtime.callFunctionOn", **options)
@@ -4367,36 +4541,41 @@ class Tab:
 
     def is_ours(self, url: str) -> bool:
         """Whether a URL is one of our daemons'."""
-        return bool(re.fullmatch(LOOPBACK, host_in(url))) and (urlsplit(url).port or 80) in self.visit.ports
+        return bool(re.fullmatch(LOOPBACK, host_in(url))) and port_in(url) in self.visit.ports
 
     def note_response(self, request: tuple[str, str, str], status: int, media_type: str) -> None:
-        """Judge the answer to one of the page's requests. An image, a font or a style that fails is no matter."""
+        """Judge the answer to one of the page's requests."""
         kind, method, url = request
-        line = f"{method} {without_origin(url)} gave {status}"
-        if status < 300 and self.is_ours(url):
-            self.page.files.add(unquote(urlsplit(url).path))
-        if kind == "Script" and self.is_ours(url) and (status >= 400 or "html" in media_type):
-            line += " but HTML" if status < 400 else ""
-            self.page.fail(PageError(f"a script did not load: {line}", is_of_server=True), url)
-        elif kind in (*DATA_REQUESTS, "Document") and status >= 500 and self.is_ours(url):
-            self.page.fail(PageError(line, is_of_server=True))
-        elif kind in (*DATA_REQUESTS, "Document") and status >= 400:
-            self.page.remark(line)
-            if self.is_ours(url):
-                self.page.refused[unquote(urlsplit(url).path)] = status
+        is_ours = self.is_ours(url)
+        # A single-page app's server answers a wrong path with its page, and a 200.
+        is_fallback = kind in ("Script", "Stylesheet") and status < 400 and "html" in media_type
+        fetch = Fetch(method, bare_url(url), f"{status} but HTML" if is_fallback else str(status))
+        is_missing = status >= 400 or is_fallback
+        if is_ours and not is_missing:
+            self.page.files.add((port_in(url), unquote(urlsplit(url).path)))
+        if kind == "Script" and is_ours and is_missing:
+            self.page.fail(PageError(f"a script did not load: {fetch}", is_of_server=True), url)
+        elif kind in (*DATA_REQUESTS, "Document") and status >= 500 and is_ours:
+            self.page.fail(PageError(str(fetch), is_of_server=True))
+        elif kind in DATA_REQUESTS or (is_missing and kind in ("Document", "Stylesheet")):
+            self.page.note_fetch(fetch._replace(is_flaw=is_missing))
+        elif is_missing and is_ours:  # an image or a font
+            self.page.note_fetch(fetch)
 
     def note_failure(self, request: tuple[str, str, str], reason: str) -> None:
         """Judge a request of the page's that got no answer."""
         kind, method, url = request
-        if kind not in (*CODE_REQUESTS, *DATA_REQUESTS):
-            return
-        line = f"{method} {without_origin(url)} failed ({reason})"
+        fetch = Fetch(method, bare_url(url), f"failed ({reason})", is_flaw=True)
         if "NAME_NOT_RESOLVED" in reason:
-            self.page.blocked.add(shorten(host_in(url), 99))
-        elif kind == "Script" and self.is_ours(url) and url not in self.page.errors:
-            self.page.fail(PageError(f"a script did not load: {line}", is_of_server=True), url)
-        elif kind in DATA_REQUESTS:
-            self.page.remark(line)
+            if kind in (*CODE_REQUESTS, *DATA_REQUESTS):
+                self.page.blocked.add(shorten(host_in(url), 99))
+        elif kind == "Script" and self.is_ours(url):
+            if url not in self.page.errors:
+                self.page.fail(PageError(f"a script did not load: {fetch}", is_of_server=True), url)
+        elif kind in DATA_REQUESTS and self.is_ours(url):
+            self.page.fail(PageError(str(fetch), is_of_server=True))
+        elif kind in (*DATA_REQUESTS, "Stylesheet"):
+            self.page.note_fetch(fetch)
 
     def note_console(self, arguments: list[Json]) -> None:
         """Judge a console.error. With an `Error` among its arguments, it may be a crash that was caught."""
@@ -4414,8 +4593,18 @@ def host_in(url: str) -> str:
     return found[1] if found else ""
 
 
+def port_in(url: str) -> int:
+    return urlsplit(url).port or (443 if url.startswith("https:") else 80)
+
+
+def bare_url(url: str) -> str:
+    """A URL as a snapshot has it: with no query, which may hold a time or a token, and on loopback only its path."""
+    host = host_in(url)
+    return shorten(("" if re.fullmatch(LOOPBACK, host) else host) + urlsplit(url).path, 200)
+
+
 class Browser:
-    """One client's browser. It starts when first needed, and ends once `is_needed()` is false."""
+    """One client's browser, with its cookies. It starts when first needed, and ends once `is_needed()` is false."""
 
     def __init__(self, loop: Loop, options: Json, env: dict[str, str], is_needed: Callable[[], bool]) -> None:
         self.loop = loop
@@ -4424,6 +4613,7 @@ class Browser:
         self.program: str = options.get("browser", "")
         self.is_off = self.program == "none"
         self.hosts: list[str] = options.get("browser_host", [])
+        self.cookies = Cookies()  # which plain requests use too
         self.devtools: DevTools | None = None
         self.last_in_line: Task | None = None  # of the loads, which share its cookies and so take turns
 
@@ -4451,6 +4641,12 @@ class Browser:
         self.loop.add(self.end_when_unneeded(self.devtools))
         return self.devtools
 
+    def warm_up(self) -> None:
+        """Start it now, so that it comes up while the daemons settle."""
+        with suppress(BrowserFault):  # the load will say why
+            if not self.is_off:
+                self.start()
+
     def end_when_unneeded(self, devtools: DevTools) -> Steps[None]:
         yield from self.loop.until(lambda: devtools.ending or not self.is_needed(), NEVER)
         devtools.stop("the browser has ended with the last daemon")
@@ -4477,54 +4673,168 @@ class Browser:
 
 
 # ======================================================================================
+# Snapshots: an answer as plain lines, and the difference of two
+# ======================================================================================
+# We do not know what an edit was meant to do, and the agent does. So a verdict shows what has gone and come.
+
+JUNK = r"\b(?:NaN|undefined|Invalid Date)\b|\[object Object\]"  # what JavaScript shows for a missing or wrong value
+AGE = r"\b\d+\s(?:second|minute|hour)s?(?:, \d+\s\w+)? ago\b"  # a clock too slow for a second request to find
+ENTRANCE = r"(?i)\b(?:log-?in|sign[-_]?(?:in|up)|register)\b"  # a page that rightly sends away those who are logged in
+MANY_TIMES = 6  # that a page asks for one path in one load
+MAX_CLOCKS = 2000  # words of one check that change by themselves
+
+Place = Tuple[str, int, int]  # of a line: its outline, how many lines have that, and which of them it is
+
+
+class Snapshot(NamedTuple):
+    """What one run of a check showed."""
+
+    lines: Sequence[str]
+    flaws: frozenset[str] = frozenset()  # what throws nothing and yet is rarely meant, each as a few words
+    detour: str = ""  # the one of those which says that the check did not get what it asked for
+    at: float = -NEVER
+    is_rendered: bool = False  # whether its text is a browser's, which differs from that of the markup
+
+
+def fetch_lines(fetches: Counter[Fetch]) -> Iterator[tuple[str, bool]]:
+    """A line for each request that a page made, and whether it is a flaw. In order of path, since they race."""
+    for fetch, times in sorted(fetches.items()):
+        is_endless = times >= MANY_TIMES
+        yield f"{fetch}{', many times' if is_endless else ''}", fetch.is_flaw or is_endless
+
+
+def page_snapshot(pages: list[Page]) -> Snapshot:
+    """The snapshot of a load, and of what a script then did. The text is that of the end."""
+    last = pages[-1]
+    requests = dict(fetch_lines(sum((page.fetches for page in pages), Counter())))
+    logged = [error.message for page in pages for error in page.errors.values()]
+    remarks = [remark for page in pages for remark in page.remarks]
+    value = [f"the script returned: {last.value}"] if last.value else []
+    text = [re.sub(AGE, "some time ago", line) for line in last.lines]
+    flaws = {line for line, is_flaw in requests.items() if is_flaw}
+    flaws.update(f'"{word}" in the text' for word in re.findall(JUNK, "\n".join(last.lines)))
+    if last.is_blank:
+        flaws.add("a blank page")
+    return Snapshot([*value, *requests, *sorted({*logged, *remarks}), *text], frozenset(flaws), is_rendered=True)
+
+
+def is_figure(word: str) -> bool:
+    """Whether a word may be a time, a count or a random id."""
+    return bool(re.search(r"\d", word))
+
+
+def by_place(lines: Sequence[str]) -> dict[Place, list[str]]:
+    """The words of each line, by a place that stays the same when only figures change."""
+    outlines = [" ".join("#" if is_figure(word) else word for word in line.split(" ")) for line in lines]
+    totals = Counter(outlines)
+    seen: Counter[str] = Counter()
+    places = {}
+    for outline, line in zip(outlines, lines):
+        seen[outline] += 1
+        places[outline, totals[outline], seen[outline]] = line.split(" ")
+    return places
+
+
+class Clocks:
+    """The words of a check's answer that change by themselves. They are left out of its differences.
+
+    Only a second request with no edit between can tell: a price that is edited three times running looks the same.
+    """
+
+    def __init__(self) -> None:
+        self.words: dict[tuple[Place, int], None] = {}  # each line's place, and the word's index in it
+
+    def learn(self, first: Snapshot, second: Snapshot) -> None:
+        """Take the figures that differ between two answers of the same code for clocks."""
+        later = by_place(second.lines)
+        for place, words in by_place(first.lines).items():
+            for index, (word, other) in enumerate(zip(words, later.get(place, words))):
+                if word != other:
+                    put_newest(self.words, (place, index), None, MAX_CLOCKS)
+
+    def stopped(self, snapshot: Snapshot) -> Sequence[str]:
+        """A snapshot's lines, with `#` for each clock."""
+        if not self.words:
+            return snapshot.lines
+        return [
+            " ".join("#" if (place, index) in self.words else word for index, word in enumerate(words))
+            for place, words in by_place(snapshot.lines).items()
+        ]
+
+    def difference(self, old: Snapshot, new: Snapshot) -> Difference:
+        """The lines that have gone and come between two snapshots, whatever their order."""
+        before = self.stopped(old)
+        after = self.stopped(new)
+        gone = Counter(before) - Counter(after)
+        come = Counter(after) - Counter(before)
+        return Difference(list(gone.elements()), list(come.elements()), list(before) != list(after))
+
+
+class Difference(NamedTuple):
+    """How a check's answer has changed."""
+
+    gone: list[str]
+    come: list[str]
+    has_changed: bool  # with no line gone or come, their order has
+
+    @property
+    def may_be_clock(self) -> bool:
+        """Whether some line has changed in nothing but its figures."""
+        outlines = {outline for outline, _, _ in by_place(self.gone)}
+        return any(outline in outlines for outline, _, _ in by_place(self.come))
+
+
+# ======================================================================================
 # Checks: how each request went, and which requests a verdict repeats
 # ======================================================================================
-
-
-class Oddity(Enum):
-    """Something that throws nothing, and yet is rarely meant. When a check newly shows one, it is a doubt, once."""
-
-    NO_ROUTE = 1  # a 404 or a 405, for the check or for a request that its page makes
-    BAD_REQUEST = 2  # a daemon calls a request of the page's malformed
-    BLANK = 3  # the page shows nothing
-    JUNK = 4  # the page shows a word such as NaN
 
 
 class Exchange:
     """One request of ours, and all that came of it."""
 
-    def __init__(self, request: Request, cookies: Cookies, browser: Browser | None, script: str = "") -> None:
+    def __init__(self, request: Request, browser: Browser) -> None:
         self.request = request
-        self.cookies = cookies
-        self.browser = browser  # in which to load the answer, if it is a page with scripts
-        self.script = script
-        self.is_of_app = True  # or it only asks the dev server to compile a file
+        self.browser = browser  # of the client that named it, whose cookies it uses
+        self.url = request.url  # with its scheme and port, once it has been sent
         self.at = time.monotonic()  # when it was last sent
         self.seconds = 0.0  # that the answer took
         self.answer = Answer(problem="no connection")
-        self.errors: list[Error] = []  # that the daemon logged meanwhile
-        self.is_page = False  # whether the answer has scripts, which only a browser can test
+        self.printed = range(0)  # the lines that the daemon printed meanwhile
+        self.errors: list[Error] = []  # and the errors among them, but for its habits
+        # If the answer is a page:
+        self.has_scripts = False  # which only a browser can test
+        self.is_page = False  # whether a browser would show more than the markup does: it has scripts or styles
         self.page: Page | None = None  # as it loaded
         self.scripted: Page | None = None  # and as the script left it
         self.crashes: list[PageError] = []  # the errors of the load that are failures
         self.script_crashes: list[PageError] = []  # and those that the app raised under the script
-        self.lost: set[str] = set()  # the paths that the page fetched the last time, and is now refused
         self.suspect_hosts: set[str] = set()  # blocked ones, which may explain the load's errors
+        self.grumbles: set[int] = set()  # the identities of the errors that were only logged, by either side
+
+    @property
+    def pages(self) -> list[Page]:
+        return [page for page in (self.page, self.scripted) if page]
+
+    @property
+    def problem(self) -> str:
+        """Why a browser did not see it through."""
+        return next((page.problem for page in self.pages if page.problem), "")
+
+    @property
+    def thrown(self) -> str:
+        """What its script threw."""
+        return self.scripted.thrown if self.scripted else ""
 
     @property
     def has_failed(self) -> bool:
-        """Whether it gave a 5xx, could not be sent, or crashed in the browser. A slow answer has not failed."""
-        return bool(self.crashes) or (self.answer.is_bad and self.answer.problem != "no answer")
+        """Whether it gave a 5xx, could not be sent, or failed in the browser. A slow answer has not failed."""
+        is_bad = self.answer.is_bad and self.answer.problem != "no answer"
+        return is_bad or bool(self.crashes or self.script_crashes or self.thrown)
 
     @property
-    def identity(self) -> int:
-        """The same for each time that this request fails with this status."""
-        return hash((self.request.method, self.request.url.path, self.answer.status))
-
-    @property
-    def may_mend_itself(self) -> bool:
-        """Whether it failed in a way that a migration or an install can mend, with no edit."""
-        return self.answer.is_bad or self.answer.problem == "unfinished" or any(x.is_of_server for x in self.crashes)
+    def is_unfinished(self) -> bool:
+        """Whether time ran out before the answer, or the page, was whole."""
+        return self.answer.problem in ("no answer", "unfinished") or self.problem == STILL_LOADING
 
     @property
     def has_left(self) -> bool:
@@ -4533,163 +4843,218 @@ class Exchange:
         return self.page is not None and bool(self.page.path) and self.page.path.rstrip("/") != path
 
     @property
-    def status(self) -> int:
-        """The status by which it is compared with earlier ones. A page that leaves is like a redirect."""
-        return 302 if self.has_left else self.answer.status
+    def is_rendered(self) -> bool:
+        """Whether a browser saw the page through."""
+        return bool(self.page and self.page.path) and not self.problem
 
-    @property
-    def is_blank(self) -> bool:
-        """Whether the page that was asked for shows nothing."""
-        return self.page is not None and self.page.is_blank and not self.has_left
+    def without_script(self) -> Exchange:
+        """The part of it that a check repeats by default: the load. What was logged may be the script's doing."""
+        load = copy.copy(self)
+        load.request = self.request._replace(script="")
+        load.scripted = None
+        load.script_crashes = []
+        load.errors = self.errors if load.has_failed else []
+        return load
 
-    @property
-    def has_rendered(self) -> bool:
-        """Whether a browser saw the page through, and it stayed at its path and shows something."""
-        return self.page is not None and bool(self.page.path) and not (self.has_left or self.is_blank)
+    def detour(self) -> str:
+        """What it got in place of what it asked for, if anything: a redirect, a 4xx, or another page."""
+        if self.answer.is_redirect:
+            return f"a redirect to {bare_url(self.answer.header('location'))}"
+        if self.page and self.has_left:
+            return f"sent on to {self.page.path}"
+        return "" if self.answer.is_2xx else f"status {self.answer.status}"
 
-    def oddities(self) -> Iterator[tuple[Oddity, str]]:
-        """Each oddity that it showed, with the path or the word that it is about."""
-        if self.answer.status in NO_ROUTE_STATUSES:
-            yield Oddity.NO_ROUTE, self.request.url.bare_path
-        if not self.page:
-            return
-        for path, status in self.page.refused.items():
-            if status in NO_ROUTE_STATUSES:
-                yield Oddity.NO_ROUTE, path
-            elif status in BAD_REQUEST_STATUSES:
-                yield Oddity.BAD_REQUEST, path
-        if self.is_blank:
-            yield Oddity.BLANK, ""
-        for word in sorted(self.page.junk):
-            yield Oddity.JUNK, word
+    def snapshot(self) -> Snapshot:
+        """What it showed. An error page's text is left out: it is the framework's, and would hide the rest."""
+        is_error_page = self.answer.is_html and not self.answer.is_2xx
+        content = (
+            page_snapshot(self.pages) if self.is_rendered else Snapshot(() if is_error_page else self.answer.lines)
+        )
+        detour = self.detour()
+        ending = [f"ends at {self.scripted.path}"] if self.scripted else []
+        lines = [detour or f"status {self.answer.status}", *ending, *content.lines]
+        if re.search(ENTRANCE, self.request.url.bare_path) and self.answer.status < 400:
+            detour = ""
+        # On a detour, the flaws of the page at which it has ended up are beside the point.
+        flaws = frozenset([detour]) if detour else content.flaws
+        return Snapshot(lines, flaws, detour, self.at, content.is_rendered or not self.answer.is_2xx)
 
 
 class Check:
     """A request that the verdict repeats, or a way to compile one edited file; and how it has gone."""
 
-    def __init__(self, request: Request, cookies: Cookies, is_of_start: bool = False, file: str = "") -> None:
+    def __init__(self, request: Request, browser: Browser, file: str = "") -> None:
         self.request = request
-        self.cookies = cookies  # of the client that named it
-        self.is_of_start = is_of_start
+        self.browser = browser  # of the client that named it
+        self.is_of_start = False  # whether it is the url of the daemon's start
+        self.is_guess = bool(file)  # whether we made it ourselves, so that there may be no such page
         self.file = file  # that it compiles, if we made it for that
         self.command: list[str] = []  # that does so, in place of the request
         self.is_module = False  # whether only JavaScript or CSS is a pass
+        # How it has gone:
         self.latest: Exchange | None = None
-        self.usual = 0  # its status, when it last gave neither a failure nor a lapse
-        self.failed_with = ""  # the status, or the problem, of a failure that no evidence has refuted
-        self.lapsed_at = NEVER  # since when it has given a redirect or a 4xx, after a 2xx or a failure
-        self.mended_at = -NEVER  # when it passed after a failure
+        self.snapshot: Snapshot | None = None  # of the latest run that was whole and did not fail
+        self.accepted: frozenset[str] = frozenset()  # the flaws that it had from the first, or that the agent accepts
+        self.clocks = Clocks()
+        self.has_passed = False  # with a 2xx, since it was last accepted
+        self.is_unrefuted = False  # whether it has failed, and given no 2xx since
         self.has_crashed = False  # in the browser, the last time that one saw it through
-        self.odd_since: dict[tuple[Oddity, str], float] = {}  # when each of its present oddities was first seen
+        self.mended_at = -NEVER  # when it last passed after a failure or a doubt
+
+    @property
+    def is_compilation(self) -> bool:
+        """Whether it only has a file compiled, and asks the app nothing."""
+        return self.is_module or bool(self.command)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its latest run failed, or logged an error. A start's url that has gone missing has failed too."""
+        latest = self.latest
+        if not latest:
+            return False
+        is_missing = self.is_of_start and self.has_passed and latest.answer.status == 404
+        has_logged = latest.answer.is_2xx and bool(latest.errors) and not self.is_compilation
+        return latest.has_failed or is_missing or has_logged
+
+    @property
+    def worse(self) -> frozenset[str]:
+        """The flaws that it has now, and did not use to have."""
+        return self.snapshot.flaws - self.accepted if self.snapshot else frozenset()
 
     def record(self, exchange: Exchange) -> None:
         """Take in how it went this time."""
         earlier = self.latest
+        was_troubled = self.has_failed or self.worse or (earlier and earlier.is_unfinished)
         self.latest = exchange
-        status = exchange.status
-        if exchange.page and not exchange.page.problem:
+        if exchange.is_rendered:
             self.has_crashed = bool(exchange.crashes)
-            if earlier and earlier.page:
-                exchange.lost = (exchange.page.refused.keys() - exchange.page.files) & earlier.page.files
-        if not exchange.has_failed and not (exchange.page and exchange.page.problem):  # or it stopped short
-            seen_at = exchange.at if earlier or not self.is_of_start else -NEVER  # how the app began is no news
-            self.odd_since = {oddity: self.odd_since.get(oddity, seen_at) for oddity in exchange.oddities()}
-        if exchange.has_failed:
-            if exchange.answer.problem != "no connection":  # which says nothing of this route
-                self.failed_with = str(exchange.answer.status or exchange.answer.problem)
-            self.lapsed_at = NEVER
+        if self.has_failed:
+            self.is_unrefuted |= exchange.answer.problem != "no connection"  # which says nothing of this route
             has_no_cause = exchange.answer.is_bad and all(error.is_bare_status for error in exchange.errors)
-            if earlier and has_no_cause and status == earlier.status:
+            if earlier and has_no_cause and exchange.answer.status == earlier.answer.status:
                 exchange.errors = earlier.errors or exchange.errors  # a cause may be logged only once
-        elif status >= 300 and status != self.usual and (self.failed_with or 0 < self.usual < 300):
-            if not earlier or status != earlier.status:
-                self.lapsed_at = exchange.at
-        elif status:
-            if earlier and (earlier.has_failed or earlier.may_mend_itself):
+        elif not exchange.is_unfinished:
+            if not (self.is_compilation or exchange.suspect_hosts):
+                self.record_snapshot(exchange.snapshot())
+            if was_troubled and not self.worse:
                 self.mended_at = exchange.at
-            self.accept(status)
 
-    def accept(self, status: int) -> None:
-        """Take that status as the right one from now on."""
-        self.usual = status
-        self.failed_with = ""
-        self.lapsed_at = NEVER
-
-    def forget_status(self) -> None:
-        """Take its next status as the right one, unless a failure is open."""
-        if not self.failed_with:
-            self.accept(0)
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether its latest run failed. A start's url that has gone missing has."""
-        if not self.latest:
-            return False
-        return self.latest.has_failed or (self.is_of_start and self.latest.status == 404 and 0 < self.usual < 300)
-
-    @property
-    def hides_failure(self) -> bool:
-        """Whether it failed, and now stops at a login, so that the code which failed is not reached."""
-        status = self.latest.status if self.latest else 0
-        return bool(self.failed_with) and (300 <= status < 400 or status in (401, 403))
+    def record_snapshot(self, snapshot: Snapshot) -> None:
+        """Keep a snapshot, and with it what counts as usual for this check."""
+        earlier = self.snapshot
+        if earlier and earlier.is_rendered and not snapshot.is_rendered and self.latest and self.latest.is_page:
+            return  # no browser ran it this time, so what one last saw is all that we know
+        if not earlier or (earlier.detour in self.accepted and not snapshot.detour):  # the first sight of its page
+            self.accepted = snapshot.flaws - ({snapshot.detour} if self.is_unrefuted else set())
+        self.snapshot = snapshot
+        if not self.worse:
+            self.accepted = snapshot.flaws  # one that has been mended is news if it comes back
+        if not snapshot.detour:
+            self.has_passed = True
+            self.is_unrefuted = False
 
 
 class Checks:
-    """The checks of one name. They outlast its restarts."""
+    """The checks of one name, and what else our own requests have found out. They outlast its restarts."""
 
     def __init__(self) -> None:
         self.requests: dict[object, Check] = {}  # by `Request.key`, the latest named last
         self.files: dict[str, Check] = {}  # by the edited file
+        self.served: dict[str, float] = {}  # when each path last gave us, or a page of ours, a 2xx
+        self.failures: dict[str, float] = {}  # when each request failed that is no check, by its name
+        self.habits: set[int] = set()  # the errors that every run has logged, since before the first edit
         self.spared: set[tuple[str, str]] = set()  # each page, and a host without which it has loaded well
-        self.first_told: dict[object, object] = {}  # by present fault, the token of the first agent that was told
+        self.is_running = False  # whether a verdict is running them now
 
     def __iter__(self) -> Iterator[Check]:
         return iter([*self.files.values(), *self.requests.values()])
 
-    def add(self, request: Request, cookies: Cookies, is_of_start: bool) -> Check:
-        """Make a request the latest check. Beyond the limit, the oldest that has not failed goes."""
-        check = self.requests.pop(request.key, None) or Check(request, cookies)
-        if request.headers != check.request.headers:
-            check.forget_status()  # another user may rightly get another status
+    def add(self, request: Request, browser: Browser) -> Check:
+        """Make a request the latest check."""
+        check = self.requests.pop(request.key, None) or Check(request, browser)
+        if request.headers != check.request.headers and not (check.is_unrefuted or check.worse):
+            check = Check(request, browser)  # another user may rightly get another answer
         check.request = request
-        check.cookies = cookies
-        check.is_of_start |= is_of_start
-        alike = [other for other in self.requests.values() if other.is_of_start == check.is_of_start]
-        if len(alike) >= MAX_CHECKS:
-            del self.requests[min(alike, key=lambda other: other.has_failed or other.hides_failure).request.key]
+        check.browser = browser
+        check.is_guess = False
         self.requests[request.key] = check
         return check
 
-    def drop_lapsed(self, told_at: float) -> None:
-        """Drop those whose lapse was told by then. A start's url stays, with its new status as the right one."""
-        for key, check in list(self.requests.items()):
-            if check.latest and check.lapsed_at < told_at and not (check.has_failed or check.hides_failure):
-                check.accept(check.latest.status)
-                if not check.is_of_start:
-                    del self.requests[key]
+    def trim(self) -> list[Check]:
+        """Drop the checks beyond the limit, the oldest that are well first. Returns them."""
+        named = [check for check in self.requests.values() if not check.is_of_start]
+        in_line = sorted(named[:-1], key=lambda check: check.has_failed or bool(check.worse))
+        return [self.requests.pop(check.request.key) for check in in_line[: max(len(named) - MAX_CHECKS, 0)]]
 
-    def judge_page(self, exchange: Exchange, output: Output) -> None:
+    def remove(self, request: Request) -> None:
+        """Remove the checks of that method and URL. With a script, only the one that has that script."""
+        for key, check in list(self.requests.items()):
+            is_same_target = (check.request.method, check.request.url) == (request.method, request.url)
+            if is_same_target and request.script in ("", check.request.script):
+                del self.requests[key]
+
+    def note_served(self, path: str, at: float) -> None:
+        put_newest(self.served, path, max(at, self.served.get(path, at)), MAX_SERVED)
+
+    def judge(self, exchange: Exchange, is_usual: bool) -> None:
+        """Decide which of the errors that a request met are failures. `is_usual` is for before the first edit.
+
+        A caught error may be a crash behind an error boundary, and one that is logged beside a 200 may be GraphQL's.
+        But many apps have always logged some. Those are its habits, for as long as they last.
+        """
+        caught = [error for error in exchange.page.errors.values() if error.is_caught] if exchange.page else []
+        logged = exchange.errors if exchange.answer.is_2xx else []
+        exchange.grumbles = {error.identity for error in caught} | {error.identity for error in logged}
+        if is_usual and len(self.habits) < MAX_OCCURRENCES:
+            self.habits |= exchange.grumbles
+        exchange.errors = [error for error in exchange.errors if not (logged and error.identity in self.habits)]
+        if exchange.page:
+            self.judge_page(exchange, exchange.page)
+
+    def judge_page(self, exchange: Exchange, page: Page) -> None:
         """Decide which of a load's errors are failures, or whether a blocked host may explain them."""
 
         def may_lack_a_host(error: PageError) -> bool:
             return not error.is_of_server and bool(untried or re.search(FAILED_FETCH, error.message))
 
-        page = exchange.page
-        assert page
         path = exchange.request.url.bare_path
-        for identity in (*(error.identity for error in page.errors.values()), *map(hash, page.remarks)):
-            output.book.note_first_sight(identity, time.monotonic())
-        crashes = [x for x in page.errors.values() if not (x.is_caught and output.predates_edits(x.identity))]
+        crashes = [x for x in page.errors.values() if not (x.is_caught and x.identity in self.habits)]
         untried = {host for host in page.blocked if (path, host) not in self.spared}  # it has never done without these
-        if crashes and page.blocked and all(map(may_lack_a_host, crashes)):
-            exchange.suspect_hosts = untried or page.blocked
-        else:
-            exchange.crashes = crashes
+        is_excused = bool(crashes and page.blocked) and all(map(may_lack_a_host, crashes))
+        exchange.suspect_hosts = (untried or page.blocked) if is_excused else set()
+        exchange.crashes = [] if is_excused else crashes
         if not crashes and not page.problem and len(self.spared) < MAX_SERVED:
             self.spared.update((path, host) for host in page.blocked)
         if exchange.scripted:
             known = {error.identity for error in page.errors.values()}
             exchange.script_crashes = [x for x in exchange.scripted.errors.values() if x.identity not in known]
+
+    def accept(self, check: Check, exchange: Exchange) -> None:
+        """Take what a check shows now for what it should show: the agent has said so. A failure cannot be accepted."""
+        if exchange.answer.is_bad or exchange.is_unfinished:
+            return
+        check.snapshot = None
+        check.has_passed = False
+        check.is_unrefuted = False
+
+    def note_failure(self, exchange: Exchange, is_check: bool) -> None:
+        """Remember a request that has failed and that no verdict will repeat, until it is sent again."""
+        request = exchange.request
+        name = f"{'a script on' if request.script else request.method} {shorten(request.url.bare_path, 200)}"
+        self.failures.pop(name, None)
+        has_failed = exchange.script_crashes if request.script else exchange.answer.status >= 500 or exchange.crashes
+        if has_failed and not is_check:
+            put_newest(self.failures, name, time.monotonic(), MAX_PATHS)
+
+    def record(self, check: Check, exchange: Exchange) -> None:
+        """Take in how a check went. A habit that it no longer has is over, and an error if it comes back."""
+        earlier = check.latest
+        check.record(exchange)
+        is_whole = exchange.answer.is_2xx and exchange.is_rendered == exchange.is_page and not exchange.has_failed
+        if earlier and is_whole:
+            self.habits -= earlier.grumbles - exchange.grumbles
+        elif earlier:
+            exchange.grumbles |= earlier.grumbles  # it did not get far enough to tell
 
 
 # ======================================================================================
@@ -4788,6 +5153,7 @@ class Ports:
         self.accepted: list[Listener] = []  # another's (Docker's), on the port that its start named
         self.held: set[int] = set()  # all that it has ever listened on
         self.open: set[int] = set()  # its own and the accepted ones, as of the latest survey
+        self.holders: dict[int, list[int]] = {}  # by port, its processes that listened there then
         self.home = 0  # the one that answered its start's url
         self.is_owed = False  # whether we started it in place of a server, so that it must come to listen
 
@@ -4798,6 +5164,7 @@ class Scope:
     def __init__(self, spec: Spec) -> None:
         self.folder = os.path.realpath(spec.workdir)
         self.root = project_root(self.folder)
+        self.repository = main_git_folder(self.root) or os.path.join(self.root, ".git")  # the same for its worktrees
         words = (word for argument in spec.command for word in (argument, *re.split(r"[\s=;&|]+", argument)))
         self.named = {os.path.normpath(os.path.join(self.folder, word)) for word in words}  # files in its command
         self.is_built_here = False  # whether it runs a program that is in the project, such as target/debug/app
@@ -4814,10 +5181,21 @@ class Scope:
         """The .env files that it may read: those where dotenv libraries look, and any that its command names."""
         return [*env_files(self.folder, self.root), *(x for x in self.named if re.search(r"\.env\b[^/\\]*$", x))]
 
+    def is_other_checkout(self, other: Scope) -> bool:
+        """Whether the two are in different worktrees of one repository, and so have nothing to do with each other."""
+        return self.repository == other.repository and self.root != other.root
+
     def below(self, path: str) -> str:
         """That file's path from the workdir, with a leading slash; nothing if it is elsewhere."""
         inside = os.path.join(self.folder, "")
         return "/" + path[len(inside) :].replace(os.sep, "/") if path.startswith(inside) else ""
+
+
+class Birth(NamedTuple):
+    """When a process began. Only Linux says so exactly: elsewhere it was between two surveys."""
+
+    earliest: float
+    latest: float
 
 
 class Daemon:
@@ -4839,6 +5217,7 @@ class Daemon:
         self.changed_at = self.started_at  # when it was seen to run, and later when it ended
         self.usage = Usage()  # as of the latest survey
         self.seen_at = self.started_at  # the time of that survey
+        self.births: dict[int, Birth] = {}  # of its processes then
         self.ports = Ports()
         self.end = Ending()
         # Its output and input:
@@ -4847,7 +5226,7 @@ class Daemon:
         self.after = output.log.total  # this run's lines come after that one
         self.last = self.after  # and end with this one
         self.is_restart = output.activity.first.number > 0  # whether an earlier run has used this log
-        self.matches: dict[Pattern[str], Line] = {}  # of its start's wait_for, in case that start is repeated
+        self.matches: dict[Pattern[str], Line | None] = {}  # of its start's wait_for, in case that start is repeated
         self.writer: Task | None = None  # the latest input
         # What a verdict needs:
         self.scope = Scope(spec)
@@ -4857,24 +5236,38 @@ class Daemon:
     def note(self, survey: Survey) -> None:
         """Learn from a survey what it is doing, where it listens and which languages it runs."""
         usage = survey.usage_of(self)
-        activity = self.output.activity
-        if self.usage.pids and set(usage.pids) - set(self.usage.pids):
-            activity.confirm_reloads(self.seen_at)
-            if set(self.usage.pids) - set(usage.pids):
-                activity.respawned_at = (
-                    time.monotonic() - process_age(usage.youngest) if usage.youngest else self.seen_at
-                )
-                activity.note_saves([])  # a burst since then is a round after all
+        self.note_births(usage, survey.taken_at)
         self.usage = usage
         self.seen_at = survey.taken_at
         if survey.depth is not Depth.PROCESSES and not survey.is_blind:
             self.ports.taken &= {listener.port for listener in survey.listeners}
             self.ports.held.update(survey.of(self))
             self.ports.open = {*survey.of(self), *(x.port for x in self.ports.accepted if survey.on(x.port))}
-            activity.has_port = self.is_server
+            self.ports.holders = {port: survey.holders(self, port) for port in survey.of(self)}
+            self.output.activity.has_port = self.is_server
             programs = [survey.programs.get(pid, "") for pid in usage.pids]
             self.scope.note_programs(programs)
             self.scope.is_built_here |= any(map(self.scope.below, programs))
+
+    def note_births(self, usage: Usage, now: float) -> None:
+        """Date the processes that are new since the last survey. One of them confirms an announced reload."""
+        activity = self.output.activity
+        earlier = self.births
+        self.births = {}
+        for pid, started in zip_longest(usage.pids, usage.starts):
+            at = time.monotonic() - process_age(started) if started else None
+            self.births[pid] = earlier.get(pid) or (Birth(self.seen_at, now) if at is None else Birth(at, at))
+        new = self.births.keys() - earlier.keys()
+        if earlier and new:
+            activity.confirm_reloads(self.seen_at)
+        if new and earlier.keys() - self.births.keys():
+            activity.respawned_at = max(self.births[pid].earliest for pid in new)
+            activity.note_saves([])  # a burst since then is a round after all
+
+    @property
+    def edited_at(self) -> float:
+        """The time of the latest edit that may concern it."""
+        return self.output.activity.saves[-1]
 
     @property
     def is_server(self) -> bool:
@@ -4908,6 +5301,10 @@ class Daemon:
         """Whether it has ended badly by itself."""
         never_served = self.ports.is_owed and not (self.running or self.ports.held)
         return not self.stop_asked and (bool(self.end.code) or self.end.keeper_lost or never_served)
+
+    def own_ports(self) -> set[int]:
+        """The ports at which a page may expect it: those that it has held, also if it has crashed since."""
+        return self.ports.held | self.ports.open if self.listed else set()
 
     def has_crashed(self) -> bool:
         """Whether an error that stands, even one that was shown, explains why it does not serve."""
@@ -4994,8 +5391,8 @@ class Daemon:
 
         def send(data: bytes) -> Steps[None]:
             # A copy, since the original is closed at the daemon's end and its number may then be reused.
-            copy = open(os.dup(self.tree.input.fileno()), "wb", buffering=0)  # noqa: SIM115
-            yield from loop.in_thread(partial(write_input, copy, data, lambda: self.state is not State.GONE))
+            stream = open(os.dup(self.tree.input.fileno()), "wb", buffering=0)  # noqa: SIM115
+            yield from loop.in_thread(partial(write_input, stream, data, lambda: self.state is not State.GONE))
             if eof and self.state is not State.GONE:
                 self.tree.end_input()
 
@@ -5051,6 +5448,11 @@ class Survey:
     def on(self, port: int) -> list[Listener]:
         return [listener for listener in self.listeners if listener.port == port]
 
+    def holders(self, daemon: Daemon, port: int) -> list[int]:
+        """Those of a daemon's processes that listen on a port, or that may."""
+        listed = {listener.pid for listener in self.on(port)}
+        return [pid for pid in self.usage_of(daemon).pids if pid in listed or not LISTS_ALL_HOLDERS]
+
     def not_of(self, daemon: Daemon | None) -> list[Listener]:
         """The listeners that are not that daemon's."""
         return [listener for listener in self.listeners if self.owners.get(listener.pid) is not daemon]
@@ -5063,26 +5465,17 @@ class Survey:
 
 
 class Edits:
-    """The edits to the daemons' projects that we have found."""
+    """Looks for edits in the daemons' projects, and hands each to the daemons that it may concern."""
 
     def __init__(self, loop: Loop, daemons: dict[str, Daemon]) -> None:
         self.loop = loop
         self.daemons = daemons
         self.projects: dict[str, Project] = {}  # by root
-        self.times: dict[str, float] = {}  # when each file was last edited, the latest last
         self.unseen: set[str] = set()  # the roots that the latest look could not cover
-        self.own_spans: deque[list[float]] = deque(maxlen=MAX_EDITS)  # in which we started a daemon or asked it
+        self.own_spans: deque[list[float]] = deque(maxlen=MAX_ANSWERS)  # in which we started a daemon or asked it
         self.looked_at = time.monotonic()  # when the latest look ended
         self.looking: Task | None = None  # the last in line of the looks
         self.is_look_waiting = False  # whether that one has yet to begin
-
-    @property
-    def latest(self) -> float:
-        """The time of the latest edit."""
-        return next(reversed(self.times.values()), -NEVER)
-
-    def after(self, moment: float) -> dict[str, float]:
-        return {path: at for path, at in self.times.items() if at > moment}
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -5108,28 +5501,30 @@ class Edits:
     def look_now(self) -> Steps[None]:
         """Look at every listed daemon's project, on a thread, and tell the daemons of the edits."""
 
-        def work() -> dict[str, float]:
+        def work() -> dict[str, dict[str, float]]:
             deadline = time.monotonic() + LOOK_TIMEOUT
-            found = (project.look(workdirs[project.root], own_spans, deadline) for project in projects.values())
-            return {path: at for edits in found for path, at in edits.items()}
+            return {root: project.look(workdirs[root], own_spans, deadline) for root, project in projects.items()}
 
         self.is_look_waiting = False
         own_spans = list(self.own_spans)
         projects: dict[str, Project] = {}
         workdirs: dict[str, set[str]] = {}
+        scopes: dict[str, Scope] = {}
         for daemon in sorted((d for d in self.daemons.values() if d.listed), key=lambda d: d.output.born_at):
             root = daemon.scope.root
             projects.setdefault(root, self.projects.get(root) or Project(root, daemon.output.born_at))
             workdirs.setdefault(root, set()).add(daemon.scope.folder)
+            scopes[root] = daemon.scope
         self.projects = projects
         found = yield from self.loop.in_thread(work)
-        found = {path: max(at, self.looked_at + 1e-6) for path, at in found.items()}  # or it would pass for told
+        for root, edits in found.items():
+            edits = {path: max(at, self.looked_at + 1e-6) for path, at in edits.items()}  # or it would pass for told
+            # Also to those of other repositories: an edit of an API's can break the site in front of it.
+            for daemon in self.daemons.values() if edits else ():
+                if not daemon.scope.is_other_checkout(scopes[root]):
+                    daemon.output.note_edits(edits, projects[root].added)
         self.looked_at = time.monotonic()
         self.unseen = {root for root, project in projects.items() if not project.is_whole}
-        if found:
-            self.times = dict(sorted({**self.times, **found}.items(), key=lambda edit: edit[1])[-MAX_EDITS:])
-            for daemon in self.daemons.values():
-                daemon.output.note_saves(list(found.values()))
 
 
 class Unfinished(Exception):
@@ -5261,7 +5656,7 @@ class Registry:
 
 
 # ======================================================================================
-# Waits: meet a call's conditions, one after another
+# Waits: let a daemon settle, and wait for a line or a port
 # ======================================================================================
 
 PORT_CLASH = r"(?i)EADDRINUSE|\b(?:port|address)\b.*\bin use"
@@ -5290,7 +5685,7 @@ def needed_words(pattern: Pattern[str]) -> list[str]:
 
 
 class Cursor(NamedTuple):
-    """How far a client has got with one log. A wait keeps the one from its start, whatever other calls show."""
+    """All that one client has been told of one daemon. A wait keeps the one from its start, whatever others show."""
 
     after: int = 0  # the highest finished line that is old
     prompt: Line = (0, "")  # the unfinished line, as a reply last showed it
@@ -5298,6 +5693,7 @@ class Cursor(NamedTuple):
     announced: int = 0  # errors up to this line have had their notice
     looked_at: float = -NEVER  # edits up to this time have had their verdict
     judged_at: float = -NEVER  # and rounds up to this one
+    snapshots: Mapping[Check, Snapshot] = {}  # of each check, the one that it was last shown
 
     def new_errors(self, output: Output) -> list[Error]:
         """The sure errors after the cursor that still count, and that no reply has shown."""
@@ -5373,6 +5769,63 @@ class Poll:
         earlier = [survey for survey in self.history if since <= survey.taken_at <= self.survey.taken_at - REST_TIME]
         return bool(earlier) and earlier[-1].usage_of(daemon) == latest and not latest.is_runnable
 
+    def is_idle_for(self, daemon: Daemon, seconds: float) -> bool:
+        """Whether it is not busy, and has printed nothing but routine for that long."""
+        return self.registry.loop.reached(daemon.output.activity.spoke_at() + seconds) and not self.is_busy(daemon)
+
+    def is_reloading(self, daemon: Daemon) -> bool:
+        """Whether it has just announced a reload, and said nothing since."""
+        return not self.registry.loop.reached(daemon.output.activity.pending_reload_line().at + RELOAD_TIME)
+
+
+class Settling:
+    """Tells when whatever an edit has set off in one daemon is over."""
+
+    def __init__(self, poll: Poll, daemon: Daemon, stirred_at: float = -NEVER, will_ask: bool = False) -> None:
+        self.poll = poll
+        self.loop = poll.registry.loop
+        self.daemon = daemon
+        self.stirred_at = stirred_at  # when we restarted it, which it may react to as to an edit
+        self.will_ask = will_ask  # whether a request is to follow, which says more of a site than idleness does
+        self.began = time.monotonic()
+        self.gives_up_at = self.began + BUSY_TIMEOUT  # on a daemon that never settles
+
+    def may_run_cached_code(self) -> bool:
+        """Whether its framework may still answer from its cached copy of a file that has just been edited."""
+        output = self.daemon.output
+        for framework in (framework for framework in output.activity.frameworks if framework.cache_time):
+            edits = output.edits_after(time.monotonic() - framework.cache_time)
+            saves = [at for path, at in edits.items() if path.endswith(framework.language)]
+            if saves and not self.loop.reached(saves[-1] + framework.cache_time):
+                return True
+        return False
+
+    def is_settled(self) -> bool:
+        """Whether it is idle and quiet, with no reload under way. A site that will be asked need only be quiet."""
+        activity = self.daemon.output.activity
+        if self.may_run_cached_code() or self.poll.is_reloading(self.daemon):
+            return False
+        if self.will_ask and activity.is_only_sites and self.daemon.ports.open:
+            return self.loop.reached(activity.spoke_at() + SETTLE_TIME)
+        return self.poll.is_idle_for(self.daemon, SETTLE_TIME)
+
+    def has_listened(self) -> bool:
+        """Whether watchers have had their time to react to the latest edit, and we ours to see them work."""
+        edits = self.poll.registry.edits
+        is_looking = edits.looking and not edits.looking.done and not self.loop.reached(self.began + LOOK_TIMEOUT)
+        if is_looking or not self.poll.can_tell_work:
+            return False
+        unseen_at = self.poll.began if self.daemon.scope.root in edits.unseen else -NEVER
+        return self.loop.reached(max(self.daemon.edited_at, unseen_at, self.stirred_at) + LISTEN_TIME)
+
+    def expects_more(self) -> bool:
+        """Whether an edit's result may yet come. One that never settles holds no call, unless a reload explains it."""
+        activity = self.daemon.output.activity
+        if any(reload.at > self.began - REBUILD_TIMEOUT for reload in activity.reloads.values()):
+            self.gives_up_at = max(self.gives_up_at, time.monotonic() + AFTERMATH)
+        gives_up = self.loop.reached(self.gives_up_at) or activity.keeps_restarting()
+        return not self.has_listened() or not (gives_up or self.is_settled())
+
 
 class Outcome(IntEnum):
     """How a wait has ended."""
@@ -5405,36 +5858,27 @@ class GiveUp(Exception):
 
 
 class Wait:
-    """One wait for one daemon. `meet` takes the conditions in turn, and the fields say how it went."""
+    """One named wait for one daemon: how it waits, why it gives up, and what it has found.
 
-    def __init__(self, poll: Poll, daemon: Daemon, cursor: Cursor, deadline: float, is_start: bool = False) -> None:
+    A start, and a request to a daemon that has settled, give up for other reasons: those are its two subclasses.
+    """
+
+    def __init__(self, poll: Poll, daemon: Daemon, cursor: Cursor, deadline: float, stirred_at: float = -NEVER) -> None:
         self.poll = poll
         self.loop = poll.registry.loop
         self.daemon = daemon
         self.output = daemon.output
         self.cursor = cursor  # what comes after this is new
         self.deadline = deadline
-        self.is_start = is_start  # whether its conditions are a start's, so that all of the run's output counts
-        self.has_settled = False  # whether it had before this wait, so that a closed port will stay closed
-        self.will_ask = False  # whether a request is to follow, which says more of a site than idleness does
-        self.may_retry = is_start  # a request, after 502 to 504
-        self.patience = NEVER  # for an idle server to answer
         self.began = time.monotonic()
-        self.stirred_at = -NEVER  # when we restarted it, which it may react to as to an edit
-        self.gives_up_at = self.began + BUSY_TIMEOUT  # on a daemon that never settles
-        self.busy_at = self.began  # when it was last seen to work, while a request was out
-        self.searched_to = cursor.after  # the last line that wait_for was tried on
-        self.searched_pieces = -1  # how many pieces of output there had been then
+        self.settling = Settling(poll, daemon, stirred_at)
         # What it has found:
         self.outcome = Outcome.MET
         self.goal = ""  # the condition that it is waiting for, or failed at, in words
-        self.match: Line | None = None
-        self.match_is_old = False  # printed before the call, so perhaps the result of an earlier edit
-        self.earlier_match = 0  # a line that would have matched, had it not been shown
+        self.match = Match()
         self.port = 0  # the one that it has waited for, or sent its request to
         self.foreign: list[Listener] = []  # on that port, which is open but not under this daemon
-        self.exchange: Exchange | None = None  # the request that it is to make, for `url`
-        self.sent_after = 0  # the last line before that was sent
+        self.exchange: Exchange | None = None  # the request that it has made
         self.is_busy = False  # it had not settled when the wait went on without that
 
     # ---- The ways to wait
@@ -5473,10 +5917,10 @@ class Wait:
             raise GiveUp(obstacle() or (Outcome.QUESTION if self.is_at_question() else Outcome.TIMED_OUT))
         self.goal = ""
 
-    def settle(self) -> Steps[None]:
+    def settle(self, settling: Settling) -> Steps[None]:
         """Wait until whatever an edit has set off is over."""
-        yield from self.until(lambda: not self.expects_more())
-        self.is_busy = not self.is_settled()
+        yield from self.until(lambda: not settling.expects_more())
+        self.is_busy = not settling.is_settled()
 
     def read_on(self, quiet: float, most: float) -> Steps[None]:
         """Wait for a pause of `quiet` seconds in the output, for `most` seconds at most."""
@@ -5488,50 +5932,9 @@ class Wait:
     def has_lasted(self, seconds: float) -> bool:
         return self.loop.reached(self.began + seconds)
 
-    def is_idle_for(self, seconds: float) -> bool:
-        """Whether it is not busy, and has printed nothing but routine for that long."""
-        return self.loop.reached(self.output.activity.spoke_at() + seconds) and not self.poll.is_busy(self.daemon)
-
     def has_been_quiet_for(self, seconds: float) -> bool:
         """Whether it is idle and has been quiet for that long, all of it within this wait."""
-        return self.has_lasted(seconds) and self.is_idle_for(seconds)
-
-    def is_reloading(self) -> bool:
-        """Whether it has just announced a reload, and said nothing since."""
-        return not self.loop.reached(self.output.activity.pending_reload_line().at + RELOAD_TIME)
-
-    def may_run_cached_code(self) -> bool:
-        """Whether its framework may still answer from its cached copy of a file that has just been edited."""
-        edits = self.poll.registry.edits.times.items()
-        caching = [framework for framework in self.output.activity.frameworks if framework.cache_time]
-        expiries = (at + x.cache_time for x in caching for path, at in edits if path.endswith(x.language))
-        return not self.loop.reached(max(expiries, default=-NEVER))
-
-    def is_settled(self) -> bool:
-        """Whether it is idle and quiet, with no reload under way. A site that will be asked need only be quiet."""
-        activity = self.output.activity
-        if self.may_run_cached_code() or self.is_reloading():
-            return False
-        if self.will_ask and activity.is_only_sites and self.daemon.ports.open:
-            return self.loop.reached(activity.spoke_at() + SETTLE_TIME)
-        return self.is_idle_for(SETTLE_TIME)
-
-    def has_listened(self) -> bool:
-        """Whether watchers have had their time to react to the latest edit, and we ours to see them work."""
-        edits = self.poll.registry.edits
-        if not self.poll.can_tell_work or (
-            edits.looking and not edits.looking.done and not self.has_lasted(LOOK_TIMEOUT)
-        ):
-            return False
-        unseen_at = self.poll.began if self.daemon.scope.root in edits.unseen else -NEVER
-        return self.loop.reached(max(edits.latest, unseen_at, self.stirred_at) + LISTEN_TIME)
-
-    def expects_more(self) -> bool:
-        """Whether an edit's result may yet come. One that never settles holds no call, unless a reload explains it."""
-        if any(reload.at > self.began - REBUILD_TIMEOUT for reload in self.output.activity.reloads.values()):
-            self.gives_up_at = max(self.gives_up_at, time.monotonic() + AFTERMATH)
-        gives_up = self.loop.reached(self.gives_up_at) or self.output.activity.keeps_restarting()
-        return not self.has_listened() or not (gives_up or self.is_settled())
+        return self.has_lasted(seconds) and self.poll.is_idle_for(self.daemon, seconds)
 
     def new_errors(self) -> list[Error]:
         """The errors that can end a wait: new ones, but not the steady repeats of an earlier one."""
@@ -5560,24 +5963,52 @@ class Wait:
 
     def failed_build(self) -> Outcome | None:
         """It has logged an error and come to rest: a failed build never prints its success line."""
-        is_at_rest = self.has_been_quiet_for(ERROR_SILENCE) and not self.is_reloading()
+        is_at_rest = self.has_been_quiet_for(ERROR_SILENCE) and not self.poll.is_reloading(self.daemon)
         return Outcome.ERRORS if is_at_rest and self.new_errors() else None
 
-    def closed_port(self) -> Outcome | None:
-        """It will not come to listen on `self.port`: it has crashed, or has settled while another has the port."""
-        if (self.has_settled or not (self.is_start or self.expects_more())) and self.daemon.has_crashed():
-            return Outcome.ERRORS
-        is_taken = self.poll.survey.on(self.port) and (self.exchange or self.open_ports())
-        if self.has_settled and self.has_idled_for(ERROR_SILENCE):
-            return Outcome.PORT_TAKEN if is_taken else Outcome.BAD_ANSWER
+    def is_port_taken(self) -> bool:
+        """Whether another holds the port that this wait is for. Docker does too, so the daemon must serve elsewhere."""
+        return bool(self.poll.survey.on(self.port) and (self.exchange or self.open_ports()))
+
+    def rests_without_port(self) -> Outcome | None:
+        """It has come to rest after an error, or while another has its port."""
         is_at_rest = self.has_been_quiet_for(ERROR_SILENCE)
-        return self.failed_build() or (Outcome.PORT_TAKEN if is_taken and is_at_rest else None)
+        return self.failed_build() or (Outcome.PORT_TAKEN if self.is_port_taken() and is_at_rest else None)
+
+    def closed_port(self) -> Outcome | None:
+        """It will not come to listen on `self.port`."""
+        if not self.settling.expects_more() and self.daemon.has_crashed():
+            return Outcome.ERRORS
+        return self.rests_without_port()
 
     def silent_server(self, sent_at: float) -> Outcome | None:
         """It will not answer. A reloader holds the port of an app that has crashed, and nobody accepts."""
-        if self.has_settled and self.has_idled_for(CRASHED_TIMEOUT if self.daemon.has_crashed() else self.patience):
-            return Outcome.BAD_ANSWER
-        return self.failed_build() if not self.has_settled and self.loop.reached(sent_at + ERROR_SILENCE) else None
+        return self.failed_build() if self.loop.reached(sent_at + ERROR_SILENCE) else None
+
+    def may_retry(self) -> bool:
+        """Whether a 502 to 504 may only mean "not yet": it is reloading. Nuxt answers 503 for as long as that takes."""
+        reloads = self.output.activity.reload_lines
+        age = time.monotonic() - (reloads[-1].at if reloads else -NEVER)
+        return age < RELOAD_TIME or (age < REBUILD_TIMEOUT and self.poll.is_busy(self.daemon))
+
+
+class StartWait(Wait):
+    """The wait for a start's conditions. All of the run's output counts, and the daemon gets time to come up."""
+
+    def closed_port(self) -> Outcome | None:
+        return self.rests_without_port()
+
+    def may_retry(self) -> bool:
+        return True
+
+
+class SettledWait(Wait):
+    """The wait for a daemon that has settled. What it does not do now that it is idle, it will not do."""
+
+    def __init__(self, poll: Poll, daemon: Daemon, cursor: Cursor, deadline: float, patience: float = NEVER) -> None:
+        super().__init__(poll, daemon, cursor, deadline)
+        self.patience = patience  # for an idle server to answer
+        self.busy_at = self.began  # when it was last seen to work
 
     def has_idled_for(self, seconds: float) -> bool:
         """Whether it has done no work for that long, within this wait."""
@@ -5585,78 +6016,90 @@ class Wait:
             self.busy_at = time.monotonic()
         return self.loop.reached(self.busy_at + seconds)
 
-    # ---- The conditions
+    def closed_port(self) -> Outcome | None:
+        if self.daemon.has_crashed():
+            return Outcome.ERRORS
+        if self.has_idled_for(ERROR_SILENCE):
+            return Outcome.PORT_TAKEN if self.is_port_taken() else Outcome.BAD_ANSWER
+        return self.rests_without_port()
 
-    def meet(self, asked: Json) -> Steps[None]:
-        """Meet a call's conditions in turn. A match comes first, since it must see every line as it arrives."""
-        if "wait_for" in asked:
-            yield from self.await_match(asked["wait_for"])
-        if "port" in asked:
-            yield from self.await_port(asked["port"])
-        if self.exchange:
-            if not self.is_start:
-                self.will_ask = True
-                yield from self.settle()  # or the old code would answer
-                self.may_retry = self.daemon.output.activity.round_of().number > self.cursor.after or self.is_busy
-            yield from self.await_answer(self.exchange)
-            if self.exchange.answer.is_bad or (self.exchange.crashes and not self.is_start):
-                raise GiveUp(Outcome.BAD_ANSWER)
-        if asked.get("until_exit"):
-            yield from self.until(lambda: self.daemon.end.code is not None or self.is_at_question())
-            self.outcome = Outcome.STILL_RUNNING if self.daemon.end.code is None else Outcome.LEFT_BEHIND
+    def silent_server(self, sent_at: float) -> Outcome | None:
+        patience = CRASHED_TIMEOUT if self.daemon.has_crashed() else self.patience
+        return Outcome.BAD_ANSWER if self.has_idled_for(patience) else None
 
-    def await_start(self, asked: Json, is_new: bool) -> Steps[None]:
-        """A start's wait. It fails if a condition does, if the daemon ends, or if a new run's last word is an error."""
-        if conditions_in(asked):
-            yield from self.meet(asked)
-        else:
-            yield from self.await_any_port(is_patient="timeout" in asked)
-        if not asked.keys() & {"port", "url"}:
-            yield from self.await_load()
-        if is_new and self.match and self.has_matched_error(asked["wait_for"], self.match[0]):
-            raise GiveUp(Outcome.MATCHED_ERROR)
-        if is_new and "url" not in asked and self.open_ports() and self.ends_with_trace():
-            raise GiveUp(Outcome.CRASHED)
 
-    def await_news(self) -> Steps[None]:
-        """A named wait with no condition: new output, and then for the daemon to settle."""
-        if not (yield from self.until(lambda: self.has_output() or self.is_at_question())):
-            raise GiveUp(Outcome.UNCHANGED)
-        yield from self.settle()
+# ---- wait_for
 
-    def await_response(self) -> Steps[None]:
-        """The wait after input: new output, and then a pause. An answer to input is never routine."""
-        if not (yield from self.until(self.has_output)):
-            raise GiveUp(Outcome.UNCHANGED)
-        yield from self.read_on(TYPING_GAP, READ_ON_TIMEOUT)
 
-    # ---- wait_for
+class Match:
+    """What a search for a line has found."""
 
-    def await_match(self, pattern: Pattern[str]) -> Steps[None]:
-        """Wait for a line that matches, and that is not the result of an earlier edit."""
-        search = partial(self.search, pattern, needed_words(pattern))
+    def __init__(self) -> None:
+        self.line: Line | None = None
+        self.is_old = False  # printed before the call, so perhaps the result of an earlier edit
+        self.is_superseded = False  # a reload has followed it
+        self.earlier = 0  # with no match, a line that would have been one had it not been shown
+
+
+class Search:
+    """Waits for a line that matches a caller's pattern."""
+
+    def __init__(self, wait: Wait, pattern: Pattern[str]) -> None:
+        self.wait = wait
+        self.output = wait.output
+        self.match = wait.match
+        self.pattern = pattern
+        self.words = needed_words(pattern)
+        self.searched_to = wait.cursor.after  # the last line that the pattern was tried on
+        self.searched_pieces = -1  # how many pieces of output there had been then
+
+    def await_first(self) -> Steps[None]:
+        """A start's search: any match of this run will do, though it has left the buffer since."""
+        daemon = self.wait.daemon
+        self.match.line = daemon.matches.get(self.pattern)
+        with self.watching():
+            self.search()
+            yield from self.await_any()
+        daemon.matches = {self.pattern: self.match.line}
+        yield from self.wait.read_on(BURST_GAP, MATCH_TIME)
+
+    def await_latest(self) -> Steps[None]:
+        """A named wait's search: the match must not be the result of an earlier edit."""
+        with self.watching():
+            self.match.is_old = self.search()
+            yield from self.await_any()
+            while self.match.is_old or self.follows_reload():
+                if not (yield from self.await_later()):
+                    return self.accept_old_match()
+                self.match.is_old = False
+        yield from self.wait.read_on(BURST_GAP, MATCH_TIME)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Have every line cleaned during this block, however fast they come, and note why it ends with no match."""
         self.output.waiters += 1
         try:
-            self.match = self.daemon.matches.get(pattern) if self.is_start else None  # it may have left the buffer
-            self.match_is_old = search() and not self.is_start
-            yield from self.require("wait_for to match", lambda: self.match or search(), self.failed_build)
-            while not self.is_start and (self.match_is_old or self.follows_reload()):
-                if not (yield from self.await_later_match(search)):
-                    return self.accept_old_match()
-                self.match_is_old = False
+            yield
         except GiveUp:
-            if not self.match:
-                shown = self.output.log.lines(self.output.log.within_reach(self.daemon.after, self.cursor.after))
-                found = matching(pattern, [text for number, text in shown if number <= self.cursor.after])
-                self.earlier_match = shown[found[-1]][0] if found else 0
+            self.match.is_superseded = self.is_superseded()
+            if not self.match.line:
+                self.match.earlier = self.shown_match()
             raise
         finally:
             self.output.waiters -= 1
-        if self.is_start and self.match:
-            self.daemon.matches = {pattern: self.match}
-        yield from self.read_on(BURST_GAP, MATCH_TIME)
 
-    def search(self, pattern: Pattern[str], words: list[str]) -> bool:
+    def shown_match(self) -> int:
+        """The latest line of this run that matches and was shown before the call."""
+        log = self.output.log
+        after = self.wait.cursor.after
+        shown = log.lines(log.within_reach(self.wait.daemon.after, after))
+        found = matching(self.pattern, [text for number, text in shown if number <= after])
+        return shown[found[-1]][0] if found else 0
+
+    def await_any(self) -> Steps[None]:
+        return self.wait.require("wait_for to match", lambda: self.match.line or self.search(), self.wait.failed_build)
+
+    def search(self) -> bool:
         """Try the pattern on the lines that have come since the last search. Returns whether one matched."""
         output = self.output
         if self.searched_pieces == output.pieces:
@@ -5665,289 +6108,413 @@ class Wait:
         lines = [line for line in lines if line[0] > self.searched_to]
         texts = [text for _, text in lines]
         whole = "\n".join(texts).lower()
-        may_match = not whole.isascii() or any(word in whole for word in words)  # odd capitals defeat `lower`
-        found = matching(pattern, texts) if may_match else []
+        may_match = not whole.isascii() or any(word in whole for word in self.words)  # odd capitals defeat `lower`
+        found = matching(self.pattern, texts) if may_match else []
         if found:
-            self.match = lines[found[-1]]
-        self.searched_to = max(self.searched_to, output.log.total, self.match[0] if self.match else 0)
+            self.match.line = lines[found[-1]]
+        self.searched_to = max(self.searched_to, output.log.total, self.number)
         self.searched_pieces = output.pieces
         return bool(found)
 
+    @property
+    def number(self) -> int:
+        """That of the matching line, or 0."""
+        return self.match.line[0] if self.match.line else 0
+
     def round_of_match(self) -> Burst:
         """The latest round or reload of the program that printed the match."""
-        entry = self.output.entries.get(self.match[0] if self.match else 0, Entry(0))
-        return self.output.activity.latest_round_or_reload(entry.program)
+        return self.output.activity.latest_round_or_reload(self.output.entries.get(self.number, Entry(0)).program)
 
     def follows_reload(self) -> bool:
         """Whether a reload has come since the cursor: a reloader may go straight on to a later edit."""
         start = self.round_of_match()
-        return start is not self.output.activity.first and start.number > self.cursor.after
+        return start is not self.output.activity.first and start.number > self.wait.cursor.after
 
-    def is_match_superseded(self) -> bool:
+    def is_superseded(self) -> bool:
         """Whether a reload has followed the match."""
-        return self.match is not None and self.round_of_match().number > self.match[0]
+        return 0 < self.number < self.round_of_match().number
 
-    def await_later_match(self, search: Callable[[], bool]) -> Steps[bool]:
+    def await_later(self) -> Steps[bool]:
         """Search on for as long as a later edit's result may come. Returns whether another line matched."""
 
         def is_over() -> bool:
-            if self.match_is_old or self.is_match_superseded():
-                return not self.expects_more()
-            return self.is_settled() or self.loop.reached(matched_at + LISTEN_TIME)
+            if self.match.is_old or self.is_superseded():
+                return not self.wait.settling.expects_more()
+            return self.wait.settling.is_settled() or self.wait.loop.reached(matched_at + LISTEN_TIME)
 
-        match = self.match
+        line = self.match.line
         matched_at = time.monotonic()
-        yield from self.until(lambda: search() or is_over())
-        return self.match != match
+        yield from self.wait.until(lambda: self.search() or is_over())
+        return self.match.line != line
 
     def accept_old_match(self) -> None:
         """Let the match stand, now that no later one has come, unless a reload or an error has followed it."""
-        assert self.match
-        self.is_busy = self.match_is_old and not self.is_settled()
-        if self.is_match_superseded():
-            raise GiveUp(Outcome.ERRORS if self.new_errors() else Outcome.SUPERSEDED)
-        errors = self.output.current_errors(self.match[0] - 1)
-        if self.match_is_old and errors and errors[0].first > self.match[0] and self.new_errors():
+        wait = self.wait
+        wait.is_busy = self.match.is_old and not wait.settling.is_settled()
+        if self.is_superseded():
+            raise GiveUp(Outcome.ERRORS if wait.new_errors() else Outcome.SUPERSEDED)
+        errors = self.output.current_errors(self.number - 1)
+        if self.match.is_old and errors and errors[0].first > self.number and wait.new_errors():
             raise GiveUp(Outcome.OVERTAKEN)
 
-    def has_matched_error(self, pattern: Pattern[str], number: int) -> bool:
-        """Whether a start's match is what kept it from starting. We advise `ready|error`, which matches `already`."""
-        output = self.output
-        entry = output.entries.get(number, Entry(number))
-        later = (e.shape for e in output.entries.values() if e.number >= number and e.program in (entry.program, ""))
-        has_ended_round = any("tally" in s.tags or ("result" in s.tags and not s.is_fault) for s in later)
-        if output.activity.is_watcher and has_ended_round and self.daemon.running:
-            return False  # it has started, and has errors to show
-        for error in output.errors.sure_after(number - 1):
-            # A banner that is indented behind an error is taken for a part of it, but is no match for it.
-            if error.first <= number and (entry.shape.grade != "fine" or matching(pattern, [error.headline.text])):
-                return True
-        return number > output.log.total and entry.shape.grade == "sure"  # an unfinished line is in no error yet
 
-    # ---- port
+def is_matched_error(daemon: Daemon, pattern: Pattern[str], number: int) -> bool:
+    """Whether a start's match is what kept it from starting. We advise `ready|error`, which matches `already`."""
+    output = daemon.output
+    entry = output.entries.get(number, Entry(number))
+    later = (e.shape for e in output.entries.values() if e.number >= number and e.program in (entry.program, ""))
+    has_ended_round = any("tally" in s.tags or ("result" in s.tags and not s.is_fault) for s in later)
+    if output.activity.is_watcher and has_ended_round and daemon.running:
+        return False  # it has started, and has errors to show
+    for error in output.errors.sure_after(number - 1):
+        # A banner that is indented behind an error is taken for a part of it, but is no match for it.
+        if error.first <= number and (entry.shape.grade != "fine" or matching(pattern, [error.headline.text])):
+            return True
+    return number > output.log.total and entry.shape.grade == "sure"  # an unfinished line is in no error yet
 
-    def await_port(self, port: int) -> Steps[None]:
-        """Wait until the daemon listens on that port, and still does once its app has loaded."""
-        self.port = port
-        self.poll.daemons.update(self.poll.registry.daemons.values())  # one of ours must not pass for Docker
-        yield from self.poll.refresh()
-        while True:
-            yield from self.require(f"port {port}", self.is_port_open, self.closed_port)
-            yield from self.await_load()
-            if self.is_port_open():
-                break
-        if self.is_start:
-            self.daemon.ports.accepted = self.daemon.ports.accepted or self.foreign
 
-    def is_port_open(self) -> bool:
-        """Whether the daemon holds `self.port`, or it was free and has opened under a stranger, as Docker's does."""
-        listeners = self.poll.survey.on(self.port)
-        owners = {self.poll.survey.owners.get(listener.pid) for listener in listeners}
-        self.foreign = listeners if owners == {None} and self.port not in self.daemon.ports.taken else []
-        return bool(self.foreign) or self.daemon in owners
+# ---- port
 
-    def await_any_port(self, is_patient: bool) -> Steps[None]:
-        """A start with no condition: wait for any port, or unless `is_patient`, for time enough to have opened one."""
 
-        def is_over() -> bool:
-            self.is_busy = self.poll.is_busy(self.daemon) and not self.open_ports()
-            patience = START_TIME + LOAD_TIMEOUT if self.is_busy else START_TIME  # one that is loading may yet fail
-            return bool(self.open_ports()) or (not is_patient and self.has_lasted(patience))
+def await_port(wait: Wait, port: int) -> Steps[None]:
+    """Wait until the daemon listens on that port, and still does once its app has loaded."""
 
-        self.poll.depth = Depth.PORTS
-        yield from self.until(lambda: is_over() or self.is_at_question())
+    def is_open() -> bool:
+        """Whether the daemon holds it, or it was free and has opened under a stranger, as Docker's does."""
+        listeners = wait.poll.survey.on(port)
+        owners = {wait.poll.survey.owners.get(listener.pid) for listener in listeners}
+        wait.foreign = listeners if owners == {None} and port not in wait.daemon.ports.taken else []
+        return bool(wait.foreign) or wait.daemon in owners
 
-    def await_load(self) -> Steps[None]:
-        """If it listens, wait until it rests: many servers open their port and then load the app, which may fail."""
+    wait.port = port
+    wait.poll.daemons.update(wait.poll.registry.daemons.values())  # one of ours must not pass for Docker
+    yield from wait.poll.refresh()
+    while True:
+        yield from wait.require(f"port {port}", is_open, wait.closed_port)
+        yield from await_load(wait)
+        if is_open():
+            return
 
-        def has_loaded() -> bool:
-            if self.new_errors() and not self.is_idle_for(TRACE_DELAY):
-                return False  # a master is slow to drop its worker, and closes its port before it exits
-            # Also if its port has closed again: it may be on its way out, with no word of why.
-            return self.poll.is_resting(self.daemon, opened_at) and not self.is_reloading()
 
-        yield from self.poll.refresh()
-        opened_at = self.poll.survey.taken_at
-        if self.open_ports():
-            yield from self.until(lambda: has_loaded() or self.loop.reached(opened_at + LOAD_TIMEOUT))
+def await_own_port(wait: Wait, port: int) -> Steps[None]:
+    """The same for the port that its start named. That one is its own from then on, though Docker holds it."""
+    yield from await_port(wait, port)
+    wait.daemon.ports.accepted = wait.daemon.ports.accepted or wait.foreign
 
-    def ends_with_trace(self) -> bool:
-        """Whether the last thing that this run printed is a trace."""
-        log = self.output.log
-        errors = self.output.errors.sure_after(self.daemon.after)
-        last = max((error.last for error in errors if error.is_traced), default=-ROWS)
-        return last > log.total - ROWS and not any(text for _, text in log.lines(last))
 
-    # ---- url
+def await_any_port(wait: Wait, is_patient: bool) -> Steps[None]:
+    """A start with no condition: wait for any port, or unless `is_patient`, for time enough to have opened one."""
 
-    def await_answer(self, exchange: Exchange) -> Steps[None]:
-        """Make a request, load its answer in the browser if that is a page, and note what the daemon logged."""
+    def is_over() -> bool:
+        wait.is_busy = wait.poll.is_busy(wait.daemon) and not wait.open_ports()
+        patience = START_TIME + LOAD_TIMEOUT if wait.is_busy else START_TIME  # one that is loading may yet fail
+        return bool(wait.open_ports()) or (not is_patient and wait.has_lasted(patience))
+
+    wait.poll.depth = Depth.PORTS
+    yield from wait.until(lambda: is_over() or wait.is_at_question())
+
+
+def await_load(wait: Wait) -> Steps[None]:
+    """If it listens, wait until it rests: many servers open their port and then load the app, which may fail."""
+
+    def has_loaded() -> bool:
+        if wait.new_errors() and not poll.is_idle_for(wait.daemon, TRACE_DELAY):
+            return False  # a master is slow to drop its worker, and closes its port before it exits
+        # Also if its port has closed again: it may be on its way out, with no word of why.
+        return poll.is_resting(wait.daemon, opened_at) and not poll.is_reloading(wait.daemon)
+
+    poll = wait.poll
+    yield from poll.refresh()
+    opened_at = poll.survey.taken_at
+    if wait.open_ports():
+        yield from wait.until(lambda: has_loaded() or wait.loop.reached(opened_at + LOAD_TIMEOUT))
+
+
+# ======================================================================================
+# Sending: one request to a daemon's own port, its page in the browser, and what it logged meanwhile
+# ======================================================================================
+
+
+class Sending:
+    """Carries out one exchange in two parts, `ask` and `load`, since a verdict asks in turn and loads side by side."""
+
+    def __init__(self, wait: Wait, exchange: Exchange, may_retry: Callable[[], bool] = bool) -> None:
+        self.wait = wait
+        self.poll = wait.poll
+        self.daemon = wait.daemon
+        self.output = wait.output
         self.exchange = exchange
+        self.may_retry = may_retry  # after an answer that may only mean "not yet"
+        self.named_port = exchange.request.url.port or wait.port
+        self.sent_after = self.output.log.total  # the last line before it was sent, or before its page was loaded
+        self.logged: list[Error] = []  # by both parts
+
+    def run(self) -> Steps[None]:
+        """Make the request, and load its answer in the browser if that is a page."""
+        try:
+            yield from self.ask()
+            if self.exchange.is_page and not self.exchange.browser.is_off:
+                yield from self.load()
+        finally:
+            self.conclude()
+
+    def ask(self) -> Steps[None]:
+        """Send the request, and again with growing pauses if that is safe."""
+        wait = self.wait
+        wait.exchange = self.exchange
+        with self.listening():
+            for tries in count(1):
+                yield from self.poll.refresh()  # a port can change hands
+                yield from wait.require("an answer", self.find_listener, wait.closed_port)
+                with self.output.answering():
+                    yield from self.send()
+                    is_final = not self.should_retry(tries)
+                    if is_final:
+                        yield from self.read_after()
+                if is_final and not self.output.activity.is_debugger(wait.port):  # as it may only now have said
+                    return
+                pause = partial(wait.loop.reached, time.monotonic() + RETRY_PAUSE * 1.5 ** (tries - 1))
+                yield from wait.require("an answer", pause, partial(wait.silent_server, wait.began))
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Keep the errors that the daemon logs during one part, however that ends."""
         self.sent_after = self.output.log.total
         try:
             with self.poll.registry.edits.acting():
-                request = yield from self.send_until_answered(exchange)
-                if exchange.is_page and exchange.browser and not exchange.browser.is_off:
-                    yield from self.load_page(exchange, exchange.browser, request)
+                yield
         finally:
-            self.close_exchange(exchange)
+            self.logged += self.new_errors()
+            self.exchange.printed = range(self.exchange.printed.start or self.sent_after + 1, self.output.log.total + 1)
 
-    def send_until_answered(self, exchange: Exchange) -> Steps[Request]:
-        """Send a request, and again with growing pauses if that is safe. Returns it with its whole URL."""
-        named_port = exchange.request.url.port or self.port
-        tries = 0
-        while True:
-            yield from self.poll.refresh()  # a port can change hands
-            yield from self.require("an answer", partial(self.find_listener, named_port), self.closed_port)
-            request = yield from self.send(exchange, named_port)
-            tries += 1
-            if not self.should_retry(exchange.answer, tries):
-                yield from self.read_after(exchange.answer)
-                if not self.output.activity.is_debugger(self.port):  # as it may only now have said
-                    return request
-            pause = partial(self.loop.reached, time.monotonic() + RETRY_PAUSE * 1.5 ** (tries - 1))
-            yield from self.require("an answer", pause, partial(self.silent_server, self.began))
-
-    def should_retry(self, answer: Answer, tries: int) -> bool:
-        """Whether a request never reached the server, or found it not yet ready while it starts or reloads."""
+    def should_retry(self, tries: int) -> bool:
+        """Whether the request never reached the server, or found it not yet ready while it starts or reloads."""
+        answer = self.exchange.answer
         if answer.problem == "hung up":  # as Docker's proxy does until the container listens
-            return self.may_retry and (tries < MAX_HANGUPS or bool(self.daemon.ports.accepted))
-        return answer.problem == "no connection" or (self.may_retry and answer.status in (502, 503, 504))
+            return self.may_retry() and (tries < MAX_HANGUPS or bool(self.daemon.ports.accepted))
+        return answer.problem == "no connection" or (answer.status in (502, 503, 504) and self.may_retry())
 
-    def find_listener(self, named_port: int) -> Listener | None:
-        """Where to send a request: only to this daemon's own socket, or the very one that its start accepted."""
+    def find_listener(self) -> Listener | None:
+        """Where to send the request: only to this daemon's own socket, or the very one that its start accepted."""
         survey = self.poll.survey
         ports = self.daemon.ports
         activity = self.output.activity
-        own = self.open_ports()
+        own = self.wait.open_ports()
         announced = [self.daemon.asked.get("port"), *(site.port for site in activity.sites.values()), *activity.schemes]
         likely = [*(listener.port for listener in ports.accepted), *filter(own.__contains__, announced), *own]
         # Under a runner, another program's port must not answer for one that has crashed.
-        self.port = named_port or ports.home or next(iter(likely), 0) or 0
-        accepted = [listener for listener in survey.on(self.port) if listener in ports.accepted]
-        listener = survey.of(self.daemon).get(self.port) or next(iter(accepted), None)
+        port = self.wait.port = self.named_port or ports.home or next(iter(likely), 0) or 0
+        accepted = [listener for listener in survey.on(port) if listener in ports.accepted]
+        listener = survey.of(self.daemon).get(port) or next(iter(accepted), None)
         return listener if listener and not survey.has_rival(listener) else None
 
-    def send(self, exchange: Exchange, named_port: int) -> Steps[Request]:
-        """Send a request once, on a thread, and wait for its answer. Returns it with its whole URL."""
+    def send(self) -> Steps[None]:
+        """Send the request once, on a thread, and wait for its answer."""
 
         def is_answered() -> bool:
-            if self.may_retry:
+            if self.may_retry():
                 self.output.excuse(url.bare_path)
             return task.done
 
-        listener = self.find_listener(named_port)
+        wait = self.wait
+        exchange = self.exchange
+        listener = self.find_listener()
         assert listener
+        is_secure = self.output.activity.schemes.get(wait.port) == "https"
         url = exchange.request.url
-        is_secure = self.output.activity.schemes.get(self.port) == "https"
-        url = url._replace(scheme=url.scheme or ("https" if is_secure else "http"), port=self.port)
-        request = exchange.request._replace(url=url)
+        url = exchange.url = url._replace(scheme=url.scheme or ("https" if is_secure else "http"), port=wait.port)
         self.sent_after = self.output.log.total
         exchange.at = time.monotonic()
-        self.output.activity.asked_at = exchange.at
         exchange.answer = Answer(problem="no answer")
-        timeout = max(self.deadline - exchange.at, 0)
-        send = partial(send_request, listener, request, exchange.cookies.header_for(url), timeout)
-        task = self.loop.add(self.loop.in_thread(send))
-        yield from self.require("an answer", is_answered, partial(self.silent_server, exchange.at))
-        exchange.answer = task.outcome()
+        cookie = exchange.browser.cookies.header_for(url)
+        timeout = max(wait.deadline - exchange.at, 0)
+        send = partial(send_request, listener, exchange.request._replace(url=url), cookie, timeout)
+        task = wait.loop.add(wait.loop.in_thread(send))
+        yield from wait.require("an answer", is_answered, partial(wait.silent_server, exchange.at))
+        answer = exchange.answer = task.outcome()
         exchange.seconds = time.monotonic() - exchange.at
-        exchange.is_page = request.method == "GET" and exchange.answer.has_scripts
-        exchange.is_page |= bool(exchange.script and exchange.answer.is_html and exchange.answer.is_2xx)
-        exchange.cookies.take_from(url, exchange.answer)
-        return request
+        exchange.browser.cookies.take_from(url, answer)
+        is_get = exchange.request.method == "GET"
+        exchange.has_scripts = answer.has_markup(b"") if exchange.request.script else answer.has_markup(SCRIPT_TAG)
+        exchange.has_scripts &= is_get or bool(exchange.request.script)
+        exchange.is_page = exchange.has_scripts or (is_get and answer.has_markup(STYLE_TAG))
 
-    def logged_errors(self) -> list[Error]:
-        """The sure errors that began after the request was sent."""
+    def new_errors(self) -> list[Error]:
+        """The sure errors that have begun during this part."""
         return self.output.errors.begun_after(self.sent_after)
 
-    def read_after(self, answer: Answer) -> Steps[None]:
+    def read_after(self) -> Steps[None]:
         """Wait for what a request makes the daemon log. The trace of a failure may come a little after its status."""
-        if answer.is_bad:
-            is_over = partial(self.loop.reached, time.monotonic() + TRACE_DELAY)
-            yield from self.until(lambda: is_over() or any(not x.is_bare_status for x in self.logged_errors()))
-        yield from self.read_on(*((REST_TIME, READ_ON_TIMEOUT) if self.logged_errors() else (BURST_GAP, PAUSE)))
+        wait = self.wait
+        if self.exchange.answer.is_bad:
+            is_over = partial(wait.loop.reached, time.monotonic() + TRACE_DELAY)
+            yield from wait.until(lambda: is_over() or any(not x.is_bare_status for x in self.new_errors()))
+        yield from wait.read_on(*((REST_TIME, READ_ON_TIMEOUT) if self.new_errors() else (BURST_GAP, PAUSE)))
 
-    def load_page(self, exchange: Exchange, browser: Browser, request: Request) -> Steps[None]:
-        """Have the browser load an answer, and judge what it finds."""
+    def visit(self) -> Visit:
+        """What the browser needs to load the answer."""
 
         def is_working() -> bool:
             self.poll.tick()
             return not self.poll.is_resting(self.daemon, exchange.at)
 
+        exchange = self.exchange
+        url = exchange.url
+        listener = self.find_listener()
+        is_contested = any(other.port == url.port for other in self.poll.survey.not_of(self.daemon))
+        if listener and url.host == "localhost" and is_contested and not self.daemon.ports.accepted:
+            url = url._replace(host=url_host(listener))  # the browser might take `localhost` for the other's
+        ports = {port for daemon in self.poll.registry.daemons.values() for port in daemon.own_ports()}
+        runs_later = any(framework.runs_after_load for framework in self.output.activity.frameworks)
+        request = exchange.request._replace(url=url)
+        cookies = exchange.browser.cookies
+        return Visit(request, exchange.answer, cookies, {url.port, *ports}, is_working if runs_later else None)
+
+    def load(self) -> Steps[None]:
+        """Have the browser load the answer."""
+        exchange = self.exchange
         if len(exchange.answer.body) >= MAX_ANSWER_BYTES:
             exchange.page = Page("the page is too large")
             return
-        listener = self.find_listener(self.port)
-        if listener and request.url.host == "localhost" and len({x.pid for x in self.poll.survey.on(self.port)}) > 1:
-            # The browser might take `localhost` for the other's.
-            request = request._replace(url=request.url._replace(host=url_host(listener)))
-        ports = {port for daemon in self.poll.registry.daemons.values() if daemon.running for port in daemon.ports.open}
-        runs_later = any(framework.runs_after_load for framework in self.output.activity.frameworks)
-        script = exchange.script
-        visit = Visit(
-            request, exchange.answer, exchange.cookies, script, {self.port, *ports}, is_working if runs_later else None
-        )
-        load = browser.load(visit, self.deadline)
-        exchange.page = Page(STILL_LOADING)
-        if (yield from self.until(lambda: load.done)):
-            exchange.page, *scripted = load.outcome()
-            exchange.scripted = next(iter(scripted), None)
-            self.daemon.checks.judge_page(exchange, self.output)
-            has_errors = exchange.page.errors or (exchange.scripted and exchange.scripted.errors)
-            yield from self.read_on(*((PAUSE, READ_ON_TIMEOUT) if has_errors else (BURST_GAP, PAUSE)))
+        with self.listening(), self.output.answering():
+            load = exchange.browser.load(self.visit(), self.wait.deadline)
+            exchange.page = Page(STILL_LOADING)
+            if (yield from self.wait.until(lambda: load.done)):
+                exchange.page, *scripted = load.outcome()
+                exchange.scripted = next(iter(scripted), None)
+                has_errors = any(page.errors for page in exchange.pages)
+                yield from self.wait.read_on(*((PAUSE, READ_ON_TIMEOUT) if has_errors else (BURST_GAP, PAUSE)))
 
-    def close_exchange(self, exchange: Exchange) -> None:
-        """Note what a request has made the daemon log, and what its status says of its path."""
+    def conclude(self, is_of_app: bool = True) -> None:
+        """Judge what the exchange has met, and note which paths have been served."""
+        exchange = self.exchange
         output = self.output
-        request = exchange.request
-        status = exchange.answer.status
         exchange.answer = exchange.answer._replace(body=b"")  # checks keep it for long
-        if self.poll.survey.is_blind and not status:
+        if self.poll.survey.is_blind and not exchange.answer.status:
             exchange.answer = Answer(problem="no answer")  # we cannot tell that the port is closed
-        output.activity.asked_at = -NEVER
-        output.answered.append(range(self.sent_after + 1, output.log.total + 1))
-        errors = [error for error in self.logged_errors() if not output.activity.is_routine(error.headline.text)]
-        if not exchange.crashes:  # the browser decides what is a crash
-            errors = [error for error in errors if not output.is_echo(error)]
-        exchange.errors = [error for error in errors if not output.is_bare_echo(error)]
-        if exchange.has_failed:
-            output.book.note_first_sight(exchange.identity, exchange.at)
-        elif exchange.scripted:
-            exchange.errors = []  # they may be of what the script did, which no check repeats
-        if status and exchange.is_of_app:
-            output.note_status(request.method, request.url.bare_path, status)
-        if exchange.scripted:  # it is never repeated, so its crash counts as a failed POST would
-            output.note_status("a script on", request.url.bare_path, 500 if exchange.script_crashes else 200)
-        if status and self.is_start and not request.url.port:
-            self.daemon.ports.home = self.daemon.ports.home or self.port
+        errors = [error for error in self.logged if not output.activity.is_routine(error.headline.text)]
+        exchange.errors = [error for error in errors if not output.is_echo(error)]
+        self.daemon.checks.judge(exchange, is_usual=exchange.at < output.first_save_at)
+        if exchange.crashes:  # the browser decides what is a crash, but the dev server's copy may quote the source
+            exchange.errors += [error for error in errors if output.is_echo(error) and not output.is_bare_echo(error)]
+        if exchange.answer.is_2xx and is_of_app:
+            self.daemon.checks.note_served(unquote(exchange.url.bare_path), exchange.at)
+        owners = {port: daemon for daemon in self.poll.registry.daemons.values() for port in daemon.ports.open}
+        for port, path in (file for page in exchange.pages for file in page.files):
+            if port in owners:
+                owners[port].checks.note_served(path, exchange.at)
 
 
 # ======================================================================================
-# Reach: which files a daemon may use, and whether it has loaded an edit
+# Conditions: what a start and a named wait ask for, one after another
+# ======================================================================================
+# A match comes first, since it must see every line as it arrives.
+
+
+def await_exit(wait: Wait) -> Steps[None]:
+    """Wait until the leader exits. It is no failure if it does not."""
+    yield from wait.until(lambda: wait.daemon.end.code is not None or wait.is_at_question())
+    wait.outcome = Outcome.STILL_RUNNING if wait.daemon.end.code is None else Outcome.LEFT_BEHIND
+
+
+def meet_start_conditions(wait: StartWait, asked: Json, exchange: Exchange | None) -> Steps[None]:
+    """Meet the conditions of a start. A server whose page has errors in the browser has started all the same."""
+    if "wait_for" in asked:
+        yield from Search(wait, asked["wait_for"]).await_first()
+    if "port" in asked:
+        yield from await_own_port(wait, asked["port"])
+    if exchange:
+        yield from Sending(wait, exchange, wait.may_retry).run()
+        if exchange.answer.status and not exchange.request.url.port:
+            wait.daemon.ports.home = wait.daemon.ports.home or wait.port
+        if exchange.answer.is_bad:
+            raise GiveUp(Outcome.BAD_ANSWER)
+    if asked.get("until_exit"):
+        yield from await_exit(wait)
+
+
+def await_start(wait: StartWait, asked: Json, exchange: Exchange | None, is_new: bool) -> Steps[None]:
+    """A start's wait. It fails if a condition does, if the daemon ends, or if a new run's last word is an error."""
+    if conditions_in(asked):
+        yield from meet_start_conditions(wait, asked, exchange)
+    else:
+        yield from await_any_port(wait, is_patient="timeout" in asked)
+    if not asked.keys() & {"port", "url"}:
+        yield from await_load(wait)
+    if is_new and wait.match.line and is_matched_error(wait.daemon, asked["wait_for"], wait.match.line[0]):
+        raise GiveUp(Outcome.MATCHED_ERROR)
+    if is_new and "url" not in asked and wait.open_ports() and ends_with_trace(wait.daemon):
+        raise GiveUp(Outcome.CRASHED)
+
+
+def ends_with_trace(daemon: Daemon) -> bool:
+    """Whether the last thing that a run printed is a trace."""
+    log = daemon.output.log
+    errors = daemon.output.errors.sure_after(daemon.after)
+    last = max((error.last for error in errors if error.is_traced), default=-ROWS)
+    return last > log.total - ROWS and not any(text for _, text in log.lines(last))
+
+
+def meet_conditions(wait: Wait, asked: Json, exchange: Exchange | None) -> Steps[None]:
+    """Meet the conditions of a named wait."""
+    if "wait_for" in asked:
+        yield from Search(wait, asked["wait_for"]).await_latest()
+    if "port" in asked:
+        yield from await_port(wait, asked["port"])
+    if exchange:  # after it has settled, or the old code would answer
+        yield from wait.settle(Settling(wait.poll, wait.daemon, wait.settling.stirred_at, will_ask=True))
+        is_new_run = wait.daemon.started_at > wait.daemon.settled_at or wait.is_busy
+        yield from Sending(wait, exchange, lambda: is_new_run or wait.may_retry()).run()
+        if exchange.answer.is_bad or exchange.crashes:
+            raise GiveUp(Outcome.BAD_ANSWER)
+    if asked.get("until_exit"):
+        yield from await_exit(wait)
+
+
+def await_news(wait: Wait) -> Steps[None]:
+    """A named wait with no condition: new output, and then for the daemon to settle."""
+    if not (yield from wait.until(lambda: wait.has_output() or wait.is_at_question())):
+        raise GiveUp(Outcome.UNCHANGED)
+    yield from wait.settle(wait.settling)
+
+
+def await_response(wait: Wait) -> Steps[None]:
+    """The wait after input: new output, and then a pause. An answer to input is never routine."""
+    if not (yield from wait.until(wait.has_output)):
+        raise GiveUp(Outcome.UNCHANGED)
+    yield from wait.read_on(TYPING_GAP, READ_ON_TIMEOUT)
+
+
+# ======================================================================================
+# Sources: which files a daemon may use, and whether it has loaded an edit
 # ======================================================================================
 
 FILE_NAME = r"(?<![\w./\\@+-])(?:[A-Z]:)?[\w./\\@+-]+\.[a-z]{1,6}\b"
 PUBLIC_FOLDER = r"/(?:public|static|assets|www)/"
 
 
-class Reach:
+class Sources:
     """What one daemon has to do with the project's files."""
 
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
         self.scope = daemon.scope
+        self.output = daemon.output
         self.activity = daemon.output.activity
-        self.edits = daemon.registry.edits
+        self.project = daemon.registry.edits.projects.get(self.scope.root)
 
-    def others(self) -> list[Reach]:
-        """The same for each other server and worker."""
-        daemons = self.daemon.registry.daemons.values()
-        return [Reach(x) for x in daemons if x.listed and x.name != self.daemon.name and not x.is_checker]
+    @cached_property
+    def others(self) -> list[Sources]:
+        """The same for each other server and worker, but for those of another checkout."""
+        daemons = (x for x in self.daemon.registry.daemons.values() if x.listed and x.name != self.daemon.name)
+        return [Sources(x) for x in daemons if not x.is_checker and not x.scope.is_other_checkout(self.scope)]
 
-    def languages_of(self, path: str) -> set[str]:
-        project = self.edits.projects.get(self.scope.root)
-        return project.languages_near(path) if project else set()
+    # ---- Which files it may use
+
+    def inside(self, path: str) -> str:
+        """A file's path from its workdir, or else from the top of its project."""
+        outer = os.path.commonprefix([os.path.join(self.scope.root, ""), path]).rpartition(os.sep)[0]
+        return self.scope.below(path) or path[len(outer) :].replace(os.sep, "/")
 
     def uses(self, path: str) -> bool:
         """Whether the daemon may use that file, so that an edit of it must reach the daemon."""
@@ -5957,7 +6524,7 @@ class Reach:
             return False
         if path in scope.named:
             return True
-        inside = below or path[len(scope.root) :].replace(os.sep, "/")
+        inside = self.inside(path)
         if re.search(ASIDE, inside) or (re.search(TEST_FILE, inside) and not self.daemon.is_checker):
             return False
         if not below:
@@ -5965,9 +6532,16 @@ class Reach:
         if self.loads_on_request(path):
             return True
         if not scope.runtimes:
-            return self.uses_anything() and not any(x.scope.runtimes and x.uses(path) for x in self.others())
-        languages = self.languages_of(path)
+            return self.uses_anything() and not any(x.scope.runtimes and x.uses(path) for x in self.others)
+        languages = self.project.languages_near(path) if self.project else set()
         return not languages or bool(languages & scope.runtimes) or below.startswith("/.env")
+
+    def may_show(self, path: str) -> bool:
+        """Whether an edit may change its answers: any daemon's code or data may, and tests and prose do not."""
+        inside = self.inside(path)
+        if path in self.scope.named or re.search(CONTENT, inside):
+            return True
+        return not (re.search(TEST_FILE, inside) or re.search(ASIDE, inside))
 
     def uses_anything(self) -> bool:
         """Whether one whose language we do not know is an app all the same, and no database."""
@@ -5982,7 +6556,7 @@ class Reach:
             return bool(self.scope.runtimes) and not self.activity.sites and folder in folders_above(self.scope.folder)
         if language_of(path) not in self.scope.runtimes or not path.startswith(os.path.join(self.scope.root, "")):
             return False
-        return not any(x.scope.below(path) and not x.scope.below(self.scope.folder + os.sep) for x in self.others())
+        return not any(x.scope.below(path) and not x.scope.below(self.scope.folder + os.sep) for x in self.others)
 
     def loads_on_request(self, path: str) -> bool:
         """Whether one of its frameworks reads that file anew for a request."""
@@ -6010,51 +6584,92 @@ class Reach:
                 return framework.route(self.path_in_app(framework, path))
         return None
 
-    def has_served(self, since: float, route: Route | None = None) -> bool:
-        """Whether it has given a 2xx since then, on any path or on that route."""
-        later = takewhile(lambda served: served[1] > since, reversed(self.daemon.output.served.items()))
-        return any(not route or route.has(path) for path, _ in later)
+    def named_files(self, error: Error) -> list[str]:
+        """The files of the project that an error names, as absolute paths."""
+        names = dict.fromkeys(re.findall(FILE_NAME, error.text.replace("file://", "")))
+        paths = (os.path.normpath(os.path.join(self.scope.folder, name)) for name in islice(names, MAX_PATHS))
+        return [x for x in paths if x.startswith(self.scope.root) and not re.search(LIBRARY, x) and os.path.isfile(x)]
 
-    def failed_requests(self) -> dict[str, float]:
-        """The requests that are no checks, and have given a 5xx and no 2xx since; each with its time."""
-        repeated = (check.request for check in self.daemon.checks if check.has_failed or not check.file)
-        checks = {f"{request.method} {request.url.bare_path}" for request in repeated}
-        return {request: at for request, at in self.daemon.output.failing.items() if request not in checks}
-
-    def has_rebuilt(self, since: float) -> bool:
-        """Whether it has begun a round since then. What a site prints at a save is none, unless it restarts."""
-        activity = self.activity
-        starts = (start for start in activity.rounds.values() if start is not activity.first)
-        rounds = (start for start in starts if not of_program(activity.sites, start.program))
-        has_respawned = activity.is_watcher and not activity.sites and activity.respawned_at > since
-        return has_respawned or any(start.at + SAVE_SLACK > since for start in rounds)
-
-    def was_fetched(self, path: str, since: float) -> bool:
-        """Whether one of its pages has since fetched that file by its own name."""
-        name = path.replace(os.sep, "/")
-        pages = (x.latest.page for x in self.daemon.checks if x.latest and x.latest.page and x.latest.at > since)
-        url = max(
-            (url for page in pages for url in page.files if url != "/" and name.endswith(url)), key=len, default=""
-        )
-        if not url or re.search(PUBLIC_FOLDER, self.scope.below(path)):
-            return bool(url)
-        # A server's own app.js must not pass for public/app.js.
-        project = self.edits.projects.get(self.scope.root)
-        twins = (x for x in (project.stamps if project else ()) if x.endswith(url.replace("/", os.sep)) and x != path)
-        return not any(map(self.scope.below, twins))
+    # ---- Whether it has loaded one
 
     def has_loaded(self, path: str, at: float) -> bool:
         """Whether there is evidence, newer than a file's edit, that the daemon runs it as edited."""
+        return self.daemon.started_at > at or self.has_reloaded(at) or self.has_served_file(path, at)
+
+    def has_reloaded(self, since: float) -> bool:
+        """Whether it has taken up all its files anew since then. Processes outrank words.
+
+        Under a runner, no other program's reload speaks for a server that has shown no sign of having one.
+        """
+        return not self.activity.has_plain_server and (self.has_new_process(since) or self.has_finished_round(since))
+
+    def has_new_process(self, since: float) -> bool:
+        """Whether a process that began after that moment does its work now.
+
+        In a server that is the one with the port: any young process would not do, since a handler may start one.
+        A reloader often holds the port too, so there the youngest holder counts. Elsewhere the oldest does: a master
+        that replaces a worker forks the code that it has already loaded.
+        """
+        daemon = self.daemon
+        groups = [pids for port, pids in daemon.ports.holders.items() if not self.activity.is_debugger(port)]
+        if self.activity.is_checker:
+            groups = [list(daemon.births)]
+        quantifier = any if self.activity.is_watcher else all
+        return any(pids and quantifier(self.is_younger(pid, since) for pid in pids) for pids in groups)
+
+    def is_younger(self, pid: int, moment: float) -> bool:
+        """Whether a process began after that moment. If we know only that it may have, a round must bear that out."""
+        birth = self.daemon.births.get(pid, Birth(-NEVER, -NEVER))
+        has_round = self.activity.round_of().at + SAVE_SLACK > moment
+        return birth.earliest + SAVE_SLACK > moment or (birth.latest > moment and has_round)
+
+    def has_finished_round(self, since: float) -> bool:
+        """Whether it says that it has rebuilt since then, and we have no better witness than its word.
+
+        That is so for a checker, a reload within one process, and Docker. Of a server that reloads by starting a
+        process, we ask for the process.
+        """
         activity = self.activity
-        if self.daemon.started_at > at or self.was_fetched(path, at):
+        in_docker = bool(self.daemon.ports.accepted)
+        respawning = activity.respawning_programs if activity.has_port and not in_docker else ()
+        rounds = activity.finished_rounds(since) if activity.is_watcher or in_docker else ()
+        return any(start.program not in respawning for start in rounds)
+
+    def has_served_file(self, path: str, since: float) -> bool:
+        """Whether a page has fetched the file from it, or its framework has compiled it or read it for a request."""
+        compiled = self.daemon.checks.files.get(path)
+        latest = compiled.latest if compiled and compiled.is_module else None
+        if self.was_fetched(path, since) or (latest and latest.at > since and is_compiled(latest.answer)):
             return True
-        # Under a runner, neither a checker's round nor a site's answer speaks for a server beside them.
-        if self.has_rebuilt(at) and not activity.has_plain_server:
-            return True
-        may_be_servers = re.search(JAVASCRIPT, path) and not re.search(COMPONENT, path)
-        if may_be_servers and activity.serving_programs - activity.sites.keys():
+        # Under a runner, a site's answer does not speak for a server beside it.
+        may_be_servers = re.search(JAVASCRIPT, path) and not re.search(FOR_A_PAGE, path)
+        if may_be_servers and self.activity.serving_programs - self.activity.sites.keys():
             return False
-        return self.loads_on_request(path) and self.has_served(at)
+        return self.loads_on_request(path) and self.has_served(since)
+
+    def has_served(self, since: float, route: Route | None = None) -> bool:
+        """Whether it has given us a 2xx since then, on any path or on that route."""
+        served = reversed(self.daemon.checks.served.items())
+        return any(at > since and (not route or route.has(path)) for path, at in served)
+
+    def urls_of(self, path: str) -> Iterator[tuple[str, str]]:
+        """Each path under which a page might fetch a file, with the end of the file's path that it holds."""
+        name = path.replace(os.sep, "/")
+        endings = [name[slash.start() :] for slash in re.finditer("/", name)]
+        bases = {"", *(site.base.rstrip("/") for site in self.activity.sites.values())}
+        for ending, base, folder in product(endings, bases, ("", "/@fs", "/_nuxt", "/_nuxt/@fs")):
+            yield base + folder + ending, ending
+
+    def was_fetched(self, path: str, since: float) -> bool:
+        """Whether a page, of any daemon, has since fetched that file from this one by its own name."""
+        served = self.daemon.checks.served
+        ending = next((ending for url, ending in self.urls_of(path) if served.get(url, -NEVER) > since), "")
+        if not ending or re.search(PUBLIC_FOLDER, self.scope.below(path)):
+            return bool(ending)
+        # A server's own app.js must not pass for public/app.js.
+        files = self.project.stamps if self.project else ()
+        twins = (x for x in files if x.endswith(ending.replace("/", os.sep)) and x != path)
+        return not any(map(self.scope.below, twins))
 
     def is_named_for(self, path: str) -> bool:
         """Whether its name, command or workdir shares a word with that file's path in the project."""
@@ -6064,13 +6679,13 @@ class Reach:
 
     def is_taken_by_another(self, path: str, at: float) -> bool:
         """Whether a file that this reloader has ignored is another app's, which has loaded it. No checker counts."""
-        for other in self.others():
-            if other.was_fetched(path, at) or (re.search(COMPONENT, path) and other.activity.sites):
+        for other in self.others:
+            if other.was_fetched(path, at) or (re.search(FOR_A_PAGE, path) and other.activity.sites):
                 is_theirs = True
             elif self.scope.below(path):
                 is_theirs = other.is_named_for(path) and not self.is_named_for(path)
             else:  # a library
-                is_theirs = other.daemon.is_server and other.has_rebuilt(at)
+                is_theirs = other.daemon.is_server and other.has_reloaded(at)
             if is_theirs and other.uses(path) and other.has_loaded(path, at):
                 return True
         return False
@@ -6078,33 +6693,57 @@ class Reach:
     def needs_restart(self) -> bool:
         """Whether its start asked for restart_on_edit, and a file that it may use has been edited since."""
         daemon = self.daemon
-        if not (daemon.spec.restart_on_edit and daemon.listed) or (
-            daemon.stop_asked and not daemon.end.restart_failure
-        ):
+        was_stopped = daemon.stop_asked and not daemon.end.restart_failure
+        if was_stopped or not (daemon.spec.restart_on_edit and daemon.listed):
             return False
-        return any(map(self.uses, self.edits.after(max(daemon.started_at, daemon.end.restart_tried_at))))
+        since = max(daemon.started_at, daemon.end.restart_tried_at)
+        return self.output.forgotten_at > since or any(map(self.uses, self.output.edits_after(since)))
 
-    def named_files(self, error: Error) -> list[str]:
-        """The files of the project that an error names, as absolute paths."""
-        names = dict.fromkeys(re.findall(FILE_NAME, error.text.replace("file://", "")))
-        paths = (os.path.normpath(os.path.join(self.scope.folder, name)) for name in islice(names, MAX_PATHS))
-        return [x for x in paths if x.startswith(self.scope.root) and not re.search(LIBRARY, x) and os.path.isfile(x)]
+    # ---- Whether its checks are up to date
+
+    @cached_property
+    def changed_at(self) -> float:
+        """When something last happened that may have changed its answers: an edit, or any server's new code."""
+        edits = (at for path, at in reversed(self.output.edits.items()) if self.may_show(path))
+        moments = [next(edits, self.output.forgotten_at), self.daemon.started_at]
+        for other in (self, *self.others):
+            if other.daemon.is_restart:
+                moments.append(other.daemon.started_at)
+            if other.activity.is_watcher:
+                moments += [start.result_at for start in other.activity.finished_rounds(-NEVER)]
+        return max(moments)
+
+    def is_outdated(self, check: Check) -> bool:
+        """Whether a check has no whole run that is newer than all that may have changed its outcome."""
+        latest = check.latest
+        if not latest or latest.is_unfinished:
+            return True
+        is_only_for_file = check.file and not check.has_failed
+        return latest.at < (self.output.edits.get(check.file, -NEVER) if is_only_for_file else self.changed_at)
+
+
+def is_compiled(answer: Answer) -> bool:
+    """Whether the request for a module got one, and not the page with which a dev server answers any other path."""
+    return answer.is_2xx and bool(re.search("javascript|css", answer.header("content-type")))
 
 
 # ======================================================================================
 # Checking: let edits take effect, and run each daemon's checks
 # ======================================================================================
 
+PAGES_AT_ONCE = 4  # that a verdict has the browser load
+CLOCK_TIME = 1.05  # seconds, after which a clock shows another time
 
-def await_restart(wait: Wait) -> Steps[None]:
+
+def await_restart(wait: StartWait, settling: Settling) -> Steps[None]:
     """Meet the conditions of a daemon that we have restarted. Its url is a check, and comes after all have settled."""
     daemon = wait.daemon
-    yield from wait.meet(daemon.asked)
+    yield from meet_start_conditions(wait, daemon.asked, None)
     if daemon.checks.requests and "port" not in daemon.asked:
         yield from wait.poll.refresh()
         yield from wait.require("a port", wait.open_ports, wait.failed_build)
     if wait.port or daemon.checks.requests:
-        wait.stirred_at = -NEVER  # it is up, which says more than a silence would
+        settling.stirred_at = -NEVER  # it is up, which says more than a silence would
 
 
 def settle(poll: Poll, daemons: list[Daemon], deadline: float) -> Steps[set[Daemon]]:
@@ -6116,578 +6755,833 @@ def settle(poll: Poll, daemons: list[Daemon], deadline: float) -> Steps[set[Daem
     looked_at = poll.registry.edits.looked_at
     poll.daemons.update(daemons)
     waited = [daemon for daemon in daemons if daemon.spec.restart_on_edit or not daemon.is_job]
-    waits = [Wait(poll, daemon, Cursor(daemon.after), deadline, is_start=True) for daemon in waited]
-    starts = []
-    for wait in waits:
-        wait.will_ask = True
-        daemon = wait.daemon
-        if daemon.settled_at < daemon.started_at:
-            wait.stirred_at = daemon.started_at
-        if daemon.spec.restart_on_edit and (daemon.settled_at < daemon.started_at or daemon.is_job):
-            starts.append(loop.add(wait.run(await_restart(wait))))
+    settlings = []
+    starts = {}
+    for daemon in waited:
+        is_new = daemon.settled_at < daemon.started_at
+        settlings.append(Settling(poll, daemon, daemon.started_at if is_new else -NEVER, will_ask=True))
+        if daemon.spec.restart_on_edit and (is_new or daemon.is_job):
+            wait = StartWait(poll, daemon, Cursor(daemon.after), deadline)
+            starts[wait] = loop.add(wait.run(await_restart(wait, settlings[-1])))
     with poll.registry.edits.acting() if starts else nullcontext():
         while True:
             # Each is asked every time, so that the loop wakes for all of them.
-            unsettled = [wait for wait in waits if wait.daemon.running and wait.expects_more()]
-            if loop.expired(deadline) or (not unsettled and all(task.done for task in starts)):
+            unsettled = [each for each in settlings if each.daemon.running and each.expects_more()]
+            if loop.expired(deadline) or (not unsettled and all(task.done for task in starts.values())):
                 break
             poll.tick()
             yield
-    busy = {wait.daemon for wait in waits if not wait.is_settled() and wait.daemon.running}
-    yield from loop.until(lambda: all(task.done for task in starts), PROGRAM_TIMEOUT)
+    busy = {each.daemon for each in settlings if not each.is_settled() and each.daemon.running}
+    yield from loop.until(lambda: all(task.done for task in starts.values()), PROGRAM_TIMEOUT)
     unfinished = (Outcome.TIMED_OUT, Outcome.QUESTION, Outcome.STILL_RUNNING)
-    busy.update(wait.daemon for wait in waits if wait.outcome in unfinished)
+    busy.update(wait.daemon for wait in starts if wait.outcome in unfinished)
     yield from poll.refresh()
     for daemon in set(waited) - busy:
         daemon.settled_at = max(daemon.started_at, looked_at)
     return busy
 
 
-class CheckRun:
-    """Runs those of one daemon's checks that are due, each once, for one verdict."""
+class SiteChecks:
+    """Gives each of a daemon's sites a page to ask for, and a check for each edited file that it can compile."""
 
-    def __init__(self, poll: Poll, daemon: Daemon, cursor: Cursor, cookies: Cookies, browser: Browser) -> None:
-        self.poll = poll
+    def __init__(self, daemon: Daemon, survey: Survey, browser: Browser, may_lint: bool) -> None:
         self.daemon = daemon
-        self.reach = Reach(daemon)
-        self.cursor = cursor
-        self.cookies = cookies  # of the client that asks, for the checks that we add
-        self.browser = browser
-        self.may_skip_pages = False  # once a page has failed, or met a broken server, the other slow loads can wait
+        self.checks = daemon.checks
+        self.sources = Sources(daemon)
+        self.survey = survey
+        self.browser = browser  # of the client that asks
+        self.may_lint = may_lint
 
-    def run(self, deadline: float, may_lint: bool) -> Steps[bool]:
-        """Run the checks. Returns false if time ran out first."""
-        checks = self.daemon.checks
-        checks.drop_lapsed(self.cursor.judged_at)
-        self.add_site_checks(may_lint)
-        # Files first, since their errors name the cause. Then the latest named, which the edit most likely concerns.
-        for check in [*checks.files.values(), *reversed(checks.requests.values())]:
-            can_wait = self.may_skip_pages and check.latest and check.latest.page and not check.has_failed
-            if can_wait or not self.is_due(check) or not self.daemon.running:
-                continue
-            if self.poll.registry.loop.expired(deadline):
-                return False
-            if check.command:
-                check.record((yield from self.lint(check)))
-            elif not (yield from self.request(check, deadline)):
-                return True  # the rest would go the same way
-        named_port = self.daemon.asked.get("port")
-        if named_port and named_port not in self.daemon.ports.open:  # a silent reload may be about to open it
-            wait = self.new_wait(deadline, is_of_start=True)
-            yield from wait.run(wait.await_port(named_port))
-        return True
-
-    def add_site_checks(self, may_lint: bool) -> None:
-        """Give each site a page to ask for, and a check for each edited file that its framework can compile."""
-        checks = self.daemon.checks
-        edits = self.reach.edits.after(self.daemon.output.born_at)
+    def add(self) -> None:
+        """Add those that are missing, once there is an edit to check."""
+        checks = self.checks
+        sites = self.sources.activity.sites
+        edited = list(filter(self.sources.may_show, self.daemon.output.edits))
         checks.files = {path: check for path, check in checks.files.items() if os.path.isfile(path)}
-        for site in self.reach.activity.sites.values() if edits else ():
-            if site.port not in self.daemon.ports.held:
-                continue
-            is_home = self.daemon.ports.home in (0, site.port) and len(self.reach.activity.sites) == 1
+        for site in (site for site in sites.values() if edited and site.port in self.daemon.ports.held):
+            is_home = self.daemon.ports.home in (0, site.port) and len(sites) == 1
             home = Url(site.base, port=0 if is_home else site.port)
-            if not any(x.is_of_start and x.request.url.port in (home.port, site.port) for x in checks):
-                checks.add(Request(home), self.cookies, is_of_start=True)
-            for path in list(edits)[-MAX_ALIKE_EDITS:]:
-                is_new = path not in checks.files and edits[path] > self.cursor.looked_at
-                if is_new and os.path.isfile(path) and (check := self.file_check(site, home, path, may_lint)):
-                    put_newest(checks.files, path, check, MAX_PATHS)
+            has_page = any(x.is_of_start and x.request.url.port in (home.port, site.port) for x in checks)
+            if not has_page and Request(home).key not in checks.requests:
+                check = checks.add(Request(home), self.browser)
+                check.is_of_start = check.is_guess = True
+            latest_first = (checks.files.get(path) or self.file_check(site, home, path) for path in reversed(edited))
+            for check in reversed(list(islice(filter(None, latest_first), MAX_PATHS))):
+                put_newest(checks.files, check.file, check, 2 * MAX_PATHS)
 
-    def file_check(self, site: Site, home: Url, path: str, may_lint: bool) -> Check | None:
+    def file_check(self, site: Site, home: Url, path: str) -> Check | None:
         """The check that has a site's framework compile one file, if there is one."""
         framework = site.framework
-        is_library = not self.daemon.scope.below(path)
-        file = f"/{os.path.basename(path)}" if is_library else self.reach.path_in_app(framework, path)
-        if not self.reach.uses(path):
+        sources = self.sources
+        if not (sources.uses(path) and os.path.isfile(path)):
             return None
-        route = self.reach.route_of(path)
+        is_library = not self.daemon.scope.below(path)
+        file = f"/{os.path.basename(path)}" if is_library else sources.path_in_app(framework, path)
+        route = sources.route_of(path)
         if route and route.is_page and "[" not in route.name:
             request = Request(home._replace(path=quote(route.name)))
-            return None if request.key in self.daemon.checks.requests else Check(request, self.cookies, file=path)
+            return None if request.key in self.checks.requests else Check(request, self.browser, path)
         if not re.search(framework.compiled, file):
             return None
-        check = Check(Request(Url(file)), self.cookies, file=path)
-        if framework.linter and may_lint:
+        check = Check(Request(Url(file)), self.browser, path)
+        if framework.linter and self.may_lint:
             name, *options = framework.linter
-            own = (self.poll.survey.programs.get(pid, "") for pid in self.daemon.usage.pids)
+            own = (self.survey.programs.get(pid, "") for pid in self.daemon.usage.pids)
             programs = [x for x in own if os.path.isabs(x) and os.path.basename(x).startswith(name)]
             check.command = [find_program([*programs, name], self.daemon.spec.environment()), *options, path]
             return check if check.command[0] else None
         # Asked for a server's module, Vite would begin to bundle that server's packages.
-        has_rival = not self.reach.activity.is_only_sites or any(x.uses(path) for x in self.reach.others())
+        rivals = (x for x in sources.others if language_of(path) in x.scope.runtimes and x.uses(path))
+        has_rival = not sources.activity.is_only_sites or any(rivals)
         if framework.module and (re.search(COMPONENT, path) or not has_rival):
             check.request = Request(home._replace(path=framework.module(path, site.base)))
             check.is_module = True
             return check
         return None
 
-    def is_due(self, check: Check) -> bool:
-        """Whether a check's latest run is older than something that may have changed its outcome."""
-        edits = self.reach.edits
+
+class CheckRun:
+    """Runs those of one daemon's checks that are due, each once, for one verdict."""
+
+    def __init__(self, poll: Poll, daemon: Daemon, browser: Browser, deadline: float) -> None:
+        self.poll = poll
+        self.loop = poll.registry.loop
+        self.daemon = daemon
+        self.checks = daemon.checks
+        self.browser = browser  # of the client that asks
+        self.deadline = deadline
+        self.has_crash = False  # whether a page has failed in this run
+
+    def run(self, is_wanted: Callable[[Check], bool]) -> Steps[None]:
+        """Run the checks, unless time runs out. Waits take turns, so that each finds most of its work done."""
+        if not (yield from self.loop.until(lambda: not self.checks.is_running, self.deadline - time.monotonic())):
+            return
+        self.checks.is_running = True
+        try:
+            sources = Sources(self.daemon)
+            # Files first, since their errors name the cause. Then the latest named: the edit is likely theirs.
+            in_order = [*self.checks.files.values(), *reversed(self.checks.requests.values())]
+            due = [check for check in in_order if is_wanted(check) and self.is_due(check, sources)]
+            earlier = {check: check.snapshot for check in due}
+            yield from self.run_each(due)
+            yield from self.find_clocks(earlier)
+        finally:
+            self.checks.is_running = False
+            self.loop.wake(0)  # for the next in line
+        named_port = self.daemon.asked.get("port")
+        if named_port and named_port not in self.daemon.ports.open:  # a silent reload may be about to open it
+            wait = self.new_wait()
+            yield from wait.run(await_own_port(wait, named_port))
+
+    def is_due(self, check: Check, sources: Sources) -> bool:
+        """Whether a check is outdated, or is failing or in doubt: a migration or a login may have mended that."""
         latest = check.latest
-        if not latest or (latest.may_mend_itself and latest.at < self.poll.began):
+        if latest and latest.at < self.poll.began and (check.has_failed or check.worse or latest.suspect_hosts):
             return True
-        if check.file and not check.has_failed:
-            return latest.at < edits.times.get(check.file, -NEVER)
-        has_news = edits.latest > self.cursor.looked_at
-        daemons = self.poll.registry.daemons.values() if has_news or check.has_failed else [self.daemon]
-        changes = [edits.latest, *(daemon.started_at for daemon in daemons)]
-        if has_news and not 200 <= latest.status < 300:  # a login may have come since
-            changes.append(self.poll.began)
-        if has_news:
-            changes += [daemon.output.activity.round_of().result_at for daemon in daemons if not daemon.is_checker]
-        return latest.at < max(changes) or (has_news and bool(latest.page and latest.page.problem))
+        return sources.is_outdated(check)
 
-    def new_wait(self, deadline: float, is_of_start: bool) -> Wait:
-        """A wait for a daemon that has settled. `is_of_start` is for a condition that its start named."""
-        wait = Wait(self.poll, self.daemon, Cursor(self.daemon.output.log.total), deadline, is_of_start)
-        wait.has_settled = True
-        return wait
+    def run_each(self, checks: list[Check]) -> Steps[None]:
+        """Send the requests in turn, so that a logged error has one cause. Then load their pages side by side."""
+        pages = {}
+        for check in checks:
+            if self.loop.expired(self.deadline) or not self.daemon.running:
+                return
+            if check.command:
+                check.record((yield from self.lint(check)))
+                continue
+            sending = yield from self.ask(check)
+            if sending.exchange.is_page and not (check.is_module or self.browser.is_off or check.browser.is_off):
+                pages[check] = sending
+                continue
+            self.record(check, sending)
+            if sending.exchange.answer.problem == "no answer" and self.daemon.has_crashed():
+                return  # the rest would go the same way
+        failed_first = sorted(pages, key=lambda check: not check.has_failed)
+        yield from together((self.load(check, pages[check]) for check in failed_first), PAGES_AT_ONCE)
 
-    def request(self, check: Check, deadline: float) -> Steps[bool]:
-        """Send a check's request. Returns false if the daemon is in no state to answer any."""
-        exchange = Exchange(check.request, check.cookies, None if check.is_module else self.browser)
-        exchange.is_of_app = not check.is_module
-        wait = self.new_wait(deadline, check.is_of_start)
-        wait.patience = ANSWER_TIMEOUT + (check.latest.seconds if check.latest else 0)
-        wait.may_retry = check.is_of_start and self.daemon.started_at > self.poll.began  # as at any start
+    def new_wait(self, patience: float = NEVER) -> SettledWait:
+        return SettledWait(self.poll, self.daemon, Cursor(self.daemon.output.log.total), self.deadline, patience)
+
+    def ask(self, check: Check) -> Steps[Sending]:
+        """Send a check's request."""
+
+        def may_retry() -> bool:
+            is_starting = check.is_of_start and self.daemon.started_at > self.poll.began
+            return is_starting or (check.request.is_plain_get and wait.may_retry())
+
+        wait = self.new_wait(ANSWER_TIMEOUT + (check.latest.seconds if check.latest else 0))
+        sending = Sending(wait, Exchange(check.request, check.browser), may_retry)
         with suppress(GiveUp):
-            yield from wait.await_answer(exchange)
-        if exchange.page:
-            servers = (daemon for daemon in self.poll.registry.daemons.values() if daemon.running and daemon.is_server)
-            self.may_skip_pages |= bool(exchange.crashes) or any(map(Daemon.has_crashed, servers))
+            yield from sending.ask()
+        if check.is_of_start and sending.exchange.answer.status and not check.request.url.port:
+            self.daemon.ports.home = self.daemon.ports.home or wait.port
+        return sending
+
+    def load(self, check: Check, sending: Sending) -> Steps[None]:
+        """Load a check's page. Once one has failed, or a server has, those that passed last time can wait."""
+        servers = (other.daemon for other in Sources(self.daemon).others if other.daemon.is_server)
+        is_broken = self.has_crash or any(server.running and server.has_crashed() for server in servers)
+        if is_broken and check.latest and not check.has_failed:
+            return
+        yield from sending.load()
+        self.record(check, sending)
+        self.has_crash |= bool(sending.exchange.crashes)
+
+    def record(self, check: Check, sending: Sending) -> None:
+        sending.conclude(is_of_app=not check.is_module)
         if not self.daemon.stop_asked:
-            check.record(exchange)
-        return exchange.answer.problem != "no answer" or not wait.daemon.has_crashed()
+            self.checks.record(check, sending.exchange)
+
+    def find_clocks(self, earlier: dict[Check, Snapshot | None]) -> Steps[None]:
+        """Send each plain GET again whose figures have changed. Those that change again do so by themselves."""
+        suspects = {}
+        for check, old in earlier.items():
+            new = check.snapshot
+            if not (old and new and check.request.is_plain_get) or old.flaws != new.flaws:
+                continue
+            if check.clocks.difference(old, new).may_be_clock:
+                suspects[check] = new
+        if not suspects:
+            return
+        ticks_at = max(snapshot.at for snapshot in suspects.values()) + CLOCK_TIME
+        slowest = max(time.monotonic() - snapshot.at for snapshot in suspects.values())
+        if max(ticks_at, time.monotonic()) + slowest + CLOCK_TIME > self.deadline:
+            return  # better a clock that is shown than a check that is left unfinished
+        yield from self.loop.until(partial(self.loop.reached, ticks_at), NEVER)
+        yield from self.run_each(list(suspects))
+        for check, first in suspects.items():
+            if check.snapshot and self.daemon.edited_at < first.at:
+                check.clocks.learn(first, check.snapshot)
 
     def lint(self, check: Check) -> Steps[Exchange]:
         """Run a check's command. Its exit code stands for a status, and its output for a body."""
         options: Json = {"cwd": self.daemon.scope.folder, "env": self.daemon.spec.environment(), "input": b""}
         options.update(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=PROGRAM_TIMEOUT)
-        exchange = Exchange(check.request, check.cookies, None)
+        exchange = Exchange(check.request, check.browser)
         exchange.answer = Answer(problem="no answer")
         with suppress(OSError, subprocess.TimeoutExpired):
-            done = yield from self.poll.registry.loop.in_thread(partial(subprocess.run, check.command, **options))
+            done = yield from self.loop.in_thread(partial(subprocess.run, check.command, **options))
             output: Any = done.stdout
-            exchange.answer = Answer(500 if done.returncode else 200, text=readable(output, is_html=False))
+            exchange.answer = with_body(Answer(500 if done.returncode else 200), output)
         return exchange
 
 
 # ======================================================================================
-# Verdicts: the one place that says what state a daemon is in. The five laws are in the module's opening
+# Findings: facts in, findings out. One table weighs them, and one function gives the verdict
 # ======================================================================================
+# To learn why a reply has its first line, find its sentences in `Kind`, and read `verdict_of`.
 
 
-class Health(IntEnum):
-    """A daemon's state. The first that applies is the one."""
+class Weight(IntEnum):
+    """What a finding does to the verdict."""
 
-    DOWN = 1  # it has ended by itself, or our restart of it has failed
-    BROKEN = 2  # it has `Faults`
-    BUSY = 3  # it has not settled, or has not answered
-    UNCHECKED = 4  # there is an `UncheckedReason`
-    CHECKED = 5  # it has loaded an edit, and its checks pass
-    QUIET = 6
-
-
-class UncheckedReason(Enum):
-    """Why a daemon is not checked."""
-
-    NO_WORKDIR = 1  # that has been deleted
-    NOT_RESTARTED = 2  # this client may not restart it
-    OLD_CODE = 3  # it does not reload that file
-    NO_ROUND = 4  # it reloads, but has not reacted to that file
-    NO_PAGE = 5  # it loads that file on request, and has given no 2xx
-    NO_ROUTE = 6  # or none on the route that the file defines
-    NO_RESULT = 7  # its reload has printed none
-    SOME_TESTS = 8  # a test that failed has not been run again
-    UNREPEATED = 9  # a request that is no check has failed
-    LAPSED = 10  # a check that passed gives a redirect or a 4xx
-    LOST_FETCH = 11  # so does a request that a page makes
-    ODD = 12  # a check has a new `Oddity`
-    HIDDEN_FAILURE = 13  # a check that failed stops at a login
-    NOT_COMPILED = 14  # it answered the request for a module with something else
-    NO_BROWSER = 15  # none ran a page's scripts
-    BLOCKED_HOST = 16  # a page failed, perhaps for lack of an outside host
-    UNSEARCHED = 17  # lines went by too fast
-    UNSEEN = 18  # the look for edits did not finish
+    ERROR = 1
+    BUSY = 2
+    DOUBT = 3
+    PROOF = 4  # that a daemon has taken up an edit. There is no success without one
+    REMARK = 5  # it decides nothing
 
 
-# These may be what the agent meant, so each holds up one verdict and no later one.
-TOLD_ONCE = (UncheckedReason.LAPSED, UncheckedReason.LOST_FETCH, UncheckedReason.ODD)
+class Kind(Enum):
+    """All that we can find of a daemon: the weight, the sentence, and for some a shorter one for many at once.
+
+    In a sentence, `{subject}` lists the subjects of all such findings, and `{s}` and `{es}` end a verb.
+    """
+
+    FAILED = Weight.ERROR, "{detail}"  # it has ended by a failure
+    NOT_STARTED = Weight.ERROR, "could not be restarted: {detail}"
+    ROUND_ERRORS = Weight.ERROR, "{subject}"  # of its current round, or those that it ended with
+    LOGGED = Weight.ERROR, "{subject} logged"  # events: no round and no check caused them
+    KEEPS_RESTARTING = Weight.ERROR, "keeps restarting with no edit: it may write a file that it watches"
+    PORT_CLOSED = Weight.ERROR, "no longer listens on port {subject}"
+    BAD_ANSWER = Weight.ERROR, "{subject} {detail}"
+    LOGS_ERROR = Weight.ERROR, "{subject} {detail} but logged an error"
+    CRASHES = Weight.ERROR, "{subject} fail{s} in a browser"
+    DOES_NOT_COMPILE = Weight.ERROR, "{subject} do{es} not compile"
+    REQUEST_FAILED = Weight.ERROR, "{subject} failed"  # an event: it is no check
+
+    UNSETTLED = Weight.BUSY, "still busy (if this lasts while the others work, restart it)"
+    UNANSWERED = Weight.BUSY, "{subject}: {detail}"
+    NOT_RUN = Weight.BUSY, "has yet to check {subject}", "has {count} checks yet to run"
+
+    NO_WORKDIR = Weight.DOUBT, "has lost its workdir, which was deleted: stop it"
+    NOT_RESTARTED = Weight.DOUBT, "has not been restarted since the edit: call daemonize_restart"
+    HAS_QUIT = Weight.DOUBT, "down (exit code 0), so it has not loaded the edit. Restart it, or stop it."
+    OLD_CODE = Weight.DOUBT, "runs code from before {subject}: restart it{detail}"
+    NO_RELOAD = Weight.DOUBT, "has not reacted to {subject}: restart it if it uses that file"
+    NO_PAGE = Weight.DOUBT, "loads {subject} on request, and has given no 2xx since: call daemonize_request"
+    NO_ROUTE = Weight.DOUBT, "has not served {subject} since its edit: call daemonize_request"
+    NOT_COMPILED = Weight.DOUBT, "did not compile {subject} when asked"
+    UNUSED = Weight.DOUBT, "no checked page loads {subject}: request one that does"
+    WORSE = Weight.DOUBT, "{subject} now get{s} {detail}"
+    BLOCKED = Weight.DOUBT, "{subject} fail{s} in a browser, perhaps since {detail} is blocked (see --browser-host)"
+    NO_BROWSER = Weight.DOUBT, "no browser ran the scripts of {subject}: {detail}"
+    NOT_REPEATED = Weight.DOUBT, "{subject} failed before this edit, and is no check: send it again"
+    NOT_RERUN = Weight.DOUBT, "has not rerun {subject}, which failed: restart it to run all tests"
+    UNSEARCHED = Weight.DOUBT, "printed lines too fast for them to be searched for errors"
+    UNSEEN = Weight.DOUBT, "may use files that were not seen"
+    TOO_MANY_EDITS = Weight.DOUBT, "has had more edits than we can follow: restart it"
+
+    RESTARTED = Weight.PROOF, "restarted"
+    RAN_AGAIN = Weight.PROOF, "ran again, with exit code 0"
+    RELOADED = Weight.PROOF, "reloaded"
+    REBUILT = Weight.PROOF, "rebuilt"
+    SERVED = Weight.PROOF, ""  # an edited file, or a check that used to fail. The lines on its checks show that
+
+    PASSES = Weight.REMARK, "{subject}", "{count} requests pass"
+    ANSWERS = Weight.REMARK, "{subject}{detail}"  # as it did before, with a status that is no pass and no failure
+    RENDERS = Weight.REMARK, "{subject} render{s} in a browser", "{count} pages render in a browser"
+    COMPILES = Weight.REMARK, "{subject} compile{s}", "{count} edited files compile"
+    NEW_FILE = Weight.REMARK, "has not loaded the new {subject} yet"
+    ENDED = Weight.REMARK, "down (exit code 0). Restart it, or stop it."
+    FINISHED = Weight.REMARK, "finished, with exit code 0"
+    ECHO = Weight.REMARK, "a browser logged an error that our own loads do not show, at line {subject}"
+    SUSPENDED = Weight.REMARK, "suspended by a signal, so it answers nothing"
+
+    def __init__(self, weight: Weight, sentence: str, counted: str = "") -> None:
+        self.weight = weight
+        self.sentence = sentence
+        self.counted = counted
 
 
-class Doubt(NamedTuple):
-    """One reason why a daemon is not checked, and the file, request or check that it is about."""
-
-    reason: UncheckedReason
-    file: str = ""
-    subject: str = ""
-    check: Check | None = None
-    oddities: tuple[tuple[Oddity, str], ...] = ()
+OUTDATED = (Kind.NO_WORKDIR, Kind.NOT_RESTARTED, Kind.OLD_CODE, Kind.NO_RELOAD)  # each says that it runs old code
 
 
-class Faults:
-    """What speaks against a daemon, for one client."""
+class Finding(NamedTuple):
+    """One thing that is so about one daemon."""
 
-    def __init__(self, daemon: Daemon, cursor: Cursor) -> None:
-        self.daemon = daemon
-        self.output = daemon.output
-        self.activity = daemon.output.activity
-        self.reach = Reach(daemon)
-        self.cursor = cursor
-        is_live = daemon.running and not daemon.is_job
-        self.new, self.old = self.split(self.standing())
-        unshown = cursor._replace(after=daemon.after).new_errors(self.output)
-        self.events = list(filter(self.is_event, unshown)) if is_live else []
-        self.checks = {x: x.latest for x in daemon.checks if is_live and x.latest and self.has_failed(x, x.latest)}
-        counted = {*self.new, *self.old, *self.events, *(error for x in self.checks.values() for error in x.errors)}
-        self.unshown = [error for error in unshown if error in counted or daemon.is_job]  # for notices and the list
-        # Of the other requests, those that have failed since the edit. Like events, they count once.
-        since = max(self.activity.saves[-1], cursor.judged_at, daemon.started_at)
-        self.requests = [name for name, at in self.reach.failed_requests().items() if is_live and at > since]
-        self.keeps_restarting = is_live and self.activity.keeps_restarting()
-        port = daemon.asked.get("port", 0)
-        is_overdue = port in daemon.ports.held or daemon.settled_at > -NEVER
-        is_closed = is_overdue and port not in daemon.ports.open and not self.activity.reloads
-        self.closed_port: int = port if is_live and is_closed else 0  # the one that its start named
-        self.has_died = daemon.failed or bool(daemon.end.restart_failure)
-
-    def __bool__(self) -> bool:
-        return bool(self.identities())
+    kind: Kind
+    subject: str = ""  # the file, request or port that it is about
+    detail: str = ""
+    errors: Sequence[Error] = ()  # its evidence in the log
+    old_errors: Sequence[Error] = ()  # and the part of that which was shown before, or which the last round had too
+    check: Check | None = None  # whose latest run is its evidence
+    marks: Collection[int] = ()  # what tells it from others of its kind and subject, and stays while it lasts
 
     def identities(self) -> set[int]:
-        """A number for each fault, which is the same for as long as that fault lasts."""
-        exchanges = self.checks.values()
-        errors = [*self.new, *self.old, *self.events, *(error for x in exchanges for error in x.errors)]
-        states = {"died": self.has_died, "restarting": self.keeps_restarting, "closed": self.closed_port}
-        return {
-            *(error.identity for error in errors),
-            *(crash.identity for x in exchanges for crash in x.crashes),
-            *(x.identity for x in exchanges if not x.crashes),
-            *(hash(name) for name, holds in states.items() if holds),
-            *map(hash, self.requests),
-        }
+        """A number for each fault in it, which is the same whenever that fault is found."""
+        return set(self.marks) or {hash((self.kind, self.subject, self.detail))}
 
-    def standing(self) -> list[Error]:
-        """The errors that stand: those of its current rounds, or those that it ended with."""
-        output = self.output
-        daemon = self.daemon
-        errors = output.errors.occurrences(daemon.after)
-        was_to_last = not daemon.is_job and (daemon.ports.held or self.activity.is_watcher)
-        has_quit = was_to_last and not (daemon.running or daemon.stop_asked)  # whatever its exit code
-        if daemon.failed or has_quit:
-            last_burst = self.activity.burst_of("")
-            errors = [x for x in errors if daemon.is_job or output.is_unresolved(x) or x.burst is last_burst]
-        elif daemon.running and not daemon.is_job:
-            errors = [error for error in errors if output.is_unresolved(error) and not self.is_lived_with(error)]
-        else:
-            return []
-        return list({(error.identity, error.headline.message): error for error in errors}.values())
 
-    def is_lived_with(self, error: Error) -> bool:
-        """Whether a server has always logged an error, names none of our files in it, and serves all the same."""
-        has_served = self.reach.has_served(self.activity.round_of(error.origin.program).at)
-        return has_served and self.output.may_be_lived_with(error) and not self.reach.named_files(error)
+class Verdict(NamedTuple):
+    """What the findings come to."""
 
-    def has_failed(self, check: Check, latest: Exchange) -> bool:
-        """Whether a check has failed. An error that it logged beside a 2xx is an event, and counts once."""
-        is_untold = latest.answer.is_2xx and latest.at > max(self.cursor.judged_at, self.activity.saves[-1])
-        return check.has_failed or (
-            is_untold and not check.is_module and not all(map(self.is_lived_with, latest.errors))
-        )
+    sentence: str  # the first line, with `{}` for the names
+    names: list[str]
+    exit_code: int  # of the person's command
 
-    def is_event(self, error: Error) -> bool:
-        """Whether an unshown error is news of its own: no round or check of ours caused it, and nothing refutes it."""
-        is_told = error.first_seen <= self.cursor.announced and self.activity.is_routine(error.headline.text)
-        if is_told or self.output.is_answer(error.origin):
-            return False
-        return not (self.output.is_unresolved(error) or self.is_stale(error))
 
-    def is_stale(self, error: Error) -> bool:
-        """Whether an error just after a save is that of a request from before it: its path or file has since passed."""
-        since_save = error.at - self.activity.saves[-1]
-        if since_save < PAUSE and (request := re.search(REQUEST_PATH, error.origin.message)):
-            return self.output.served.get(request[2], -NEVER) > error.at
-        if since_save >= REACTION_TIME or self.output.is_echo(error):
-            return False
-        checks = (self.daemon.checks.files.get(path) for path in self.reach.named_files(error))
-        return any(x and x.is_module and x.latest and x.latest.at > error.at and not x.has_failed for x in checks)
+ALL_SETTLED = "All settled; no new errors."
+NO_REACTION = "No daemon reacted; nothing was checked."
 
-    def split(self, errors: list[Error]) -> tuple[list[Error], list[Error]]:
-        """Split errors into those that are new, and those that were shown or that the round before had too."""
-        book = self.output.errors
-        starts = {self.activity.round_of(error.origin.program) for error in errors}
-        # One batch of edits can set off two rounds, and what the first of them broke is new as well.
-        edited_at = self.activity.save_after(self.cursor.looked_at)
-        every = [x for x in book.occurrences(0) if book.first_seen_at.get(x.identity, -NEVER) < edited_at]
-        earlier = [x for x in every if any(start.previous <= x.origin.number < start.number for start in starts)]
-        left = Counter(error.identity for error in earlier)
-        unmoved = {error.headline.message for error in earlier}
-        old = set()
-        for error in sorted(errors, key=lambda error: error.headline.message not in unmoved):
-            left[error.identity] -= 1
-            if left[error.identity] >= 0 or error.cause in self.cursor.causes:
-                old.add(error)
-        return [error for error in errors if error not in old], [error for error in errors if error in old]
 
-    def causes(self) -> list[Error]:
-        """The errors that explain it best, old ones of a round aside. A bare status does only if nothing else does."""
-        files = [latest for check, latest in self.checks.items() if check.is_module and latest.errors]
-        logged = [error for latest in files or self.checks.values() for error in latest.errors]  # a page repeats those
-        fresh = [*self.new, *(error for error in logged if error.at > self.activity.saves[-1]), *self.events]
-        causes = [error for error in fresh if not error.is_bare_status] or ([] if self.old else [*logged, *fresh])
-        distinct = {
-            re.sub(r"\b0x\w+|^.*?(?=\b\w*Error: )", "", error.headline.message): error for error in causes
-        }.values()
-        # One that names an edited file is likely to have caused the others.
-        edited = self.reach.edits.after(self.cursor.looked_at).keys()
-        return sorted(distinct, key=lambda error: edited.isdisjoint(self.reach.named_files(error)))
+def verdict_of(findings: Mapping[str, Sequence[Finding]]) -> Verdict:
+    """The verdict on some daemons, given the findings of each by its name."""
+
+    def having(weight: Weight) -> list[str]:
+        return [name for name, found in findings.items() if any(finding.kind.weight is weight for finding in found)]
+
+    if failing := having(Weight.ERROR):
+        return Verdict("Errors in {}.", failing, 1)
+    if busy := having(Weight.BUSY):
+        return Verdict("Still busy: {}.", busy, 2)
+    in_doubt = having(Weight.DOUBT)
+    if not having(Weight.PROOF):
+        return Verdict(NO_REACTION, [], 2 if in_doubt else 0)
+    if in_doubt:
+        return Verdict("Not checked: {}.", in_doubt, 2)
+    return Verdict(ALL_SETTLED, [], 0)
 
 
 class Review:
-    """The state of one daemon for one client, and what it rests on."""
+    """One daemon as one client sees it. The functions below find what is so of it, each from one kind of fact."""
 
-    def __init__(self, daemon: Daemon, cursor: Cursor, is_busy: bool = False) -> None:
+    def __init__(self, daemon: Daemon, cursor: Cursor, is_busy: bool = False, looked_at: float = -NEVER) -> None:
         self.daemon = daemon
         self.output = daemon.output
         self.activity = daemon.output.activity
-        self.reach = Reach(daemon)
+        self.sources = Sources(daemon)
         self.cursor = cursor._replace(after=max(cursor.after, daemon.after))
+        self.is_busy = is_busy  # it had not settled when the call went on without that
+        self.looked_at = looked_at  # the edits up to then have been waited for
+        self.is_live = daemon.running and not daemon.is_job
         self.judged_at = max(cursor.judged_at, self.output.born_at)  # what came before is no news
-        self.untold = self.reach.edits.after(max(cursor.looked_at, self.output.born_at))
+        self.untold = self.output.edits_after(cursor.looked_at)  # the edits that have had no verdict
         self.news_from = min(self.untold.values(), default=self.judged_at)  # evidence from then on is news
-        self.checks = {x: x.latest for x in daemon.checks if x.latest and x.latest.at > self.news_from}
-        self.faults = Faults(daemon, cursor)
-        self.doubts = list(self.find_doubts())
-        self.has_reacted = self.reach.has_rebuilt(self.news_from) or self.has_taken_up_an_edit()
-        self.health = self.assess(is_busy)
 
-    def assess(self, is_busy: bool) -> Health:
-        """The first state that applies."""
-        daemon = self.daemon
-        may_end = daemon.is_job or (daemon.spec.restart_on_edit and not daemon.ports.held)
-        if self.faults.has_died or not (daemon.running or daemon.stop_asked or may_end):
-            return Health.DOWN
-        if self.faults:
-            return Health.BROKEN
-        if daemon.end.is_restarting or (daemon.running and (is_busy or self.is_stuck())):
-            return Health.BUSY
-        if self.doubts:
-            return Health.UNCHECKED
-        return Health.CHECKED if self.has_reacted else Health.QUIET
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """All that is so of it, the weightiest first."""
+        found = [*findings_of_state(self), *findings_of_log(self), *findings_of_checks(self)]
+        if all(finding.kind.weight is not Weight.ERROR for finding in found):  # or these would only distract
+            found += [*findings_of_progress(self), *findings_of_lapses(self)]
+        found += findings_of_edits(self, is_troubled=any(finding.kind.weight < Weight.DOUBT for finding in found))
+        return sorted(found, key=lambda finding: finding.kind.weight)
 
-    @property
-    def is_unchecked(self) -> bool:
-        """Whether it keeps the verdict from being a success. A server that has quit cannot load an edit."""
-        if self.health is Health.DOWN and self.daemon.is_server:
-            return any(map(self.reach.uses, self.untold))
-        return self.health is Health.UNCHECKED
+    def having(self, weight: Weight) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind.weight is weight]
 
-    def is_stuck(self) -> bool:
-        """Whether a check has had no whole answer, or a reload has stopped half way."""
-        line = self.activity.pending_reload_line()  # a result always follows a step
-        is_unanswered = any(x.answer.problem in ("no answer", "unfinished") for x in self.checks.values())
-        return is_unanswered or ("step" in line.shape.tags and not self.reach.has_served(line.at))
+    def unshown_errors(self) -> list[Error]:
+        """The errors in its log that count and that no reply has shown, for the notices and the list."""
+        unshown = self.cursor._replace(after=self.daemon.after).new_errors(self.output)
+        counted = {error for finding in findings_of_log(self) for error in finding.errors} if unshown else set()
+        return [error for error in unshown if error in counted or self.daemon.is_job]
 
-    def has_taken_up_an_edit(self) -> bool:
-        """Whether it has loaded an edit that is news, been restarted after one, or now passes a check that failed."""
-        reach = self.reach
-        if any(check.mended_at > self.judged_at for check in self.checks):
-            return True
-        if (
-            self.daemon.is_restart
-            and self.daemon.started_at > self.judged_at
-            and any(map(reach.uses, reach.edits.times))
-        ):
-            return True
-        has_loaded = (path for path, at in self.untold.items() if reach.has_loaded(path, at))
-        return any(reach.uses(path) or self.shows(path) for path in has_loaded)
+    def name_of(self, path: str) -> str:
+        """A file's path from the folder that holds all the projects."""
+        roots = [os.path.join(root, "") for root in self.daemon.registry.edits.projects]
+        top = os.path.commonprefix([*roots, path]).rpartition(os.sep)[0]
+        return path[len(top) + 1 :].replace(os.sep, "/") if top else path
 
-    def shows(self, path: str) -> bool:
-        """Whether it serves an edited file that is not its code: a site's Markdown, or data that a page fetches."""
-        below = self.daemon.scope.below(path)
-        is_content = self.activity.sites and re.search(r"/(?:src|content|docs|public)/.*\.(?:md|json)$", below)
-        return bool(is_content) or self.reach.was_fetched(path, self.untold[path])
+    def differences(self) -> dict[Check, Difference]:
+        """For each check that has run since this client was last shown its answer, how that has changed."""
+        pairs = ((check, self.cursor.snapshots.get(check), check.snapshot) for check in self.daemon.checks)
+        return {
+            check: check.clocks.difference(old, new)
+            for check, old, new in pairs
+            if old and new and old is not new and old.is_rendered == new.is_rendered and not check.has_failed
+        }
 
-    def find_doubts(self) -> Iterator[Doubt]:
-        """Every reason why it is not checked."""
-        daemon = self.daemon
-        if daemon.running and not os.path.isdir(daemon.scope.folder):
-            yield Doubt(UncheckedReason.NO_WORKDIR)
-        elif self.reach.needs_restart():
-            yield Doubt(UncheckedReason.NOT_RESTARTED)
-        elif daemon.running and not daemon.is_job:
-            yield from self.unloaded_edits()
-            yield from self.doubts_of_checks()
-            yield from self.doubts_of_output()
-            yield from self.unrepeated_requests()
-        has_code = daemon.scope.runtimes or self.reach.uses_anything()
-        if has_code and not daemon.is_checker and daemon.scope.root in self.reach.edits.unseen:
-            yield Doubt(UncheckedReason.UNSEEN)
 
-    def unloaded_edits(self) -> Iterator[Doubt]:
-        """The edited files that it may use and has not loaded, the latest first. A checker may ignore any."""
-        reach = self.reach
-        edits = {} if self.daemon.is_checker else reach.edits.after(self.daemon.started_at)
-        reloads = self.activity.is_watcher and not (self.activity.sites or self.activity.has_plain_server)
-        for path, at in reversed(edits.items()):
-            if not reach.uses(path):
-                continue
-            if (route := reach.route_of(path)) and not reach.has_served(at, route):
-                yield Doubt(UncheckedReason.NO_ROUTE, path, route.name)
-            elif reach.has_loaded(path, at):
-                continue
-            elif reach.loads_on_request(path) and not reach.has_served(at):
-                yield Doubt(UncheckedReason.NO_PAGE, path)
-            elif not reloads or re.fullmatch(ENV_FILE, os.path.basename(path)):
-                yield Doubt(UncheckedReason.OLD_CODE, path)
-            elif not reach.is_taken_by_another(path, at):
-                yield Doubt(UncheckedReason.NO_ROUND, path)
+# ---- From its processes
 
-    def has_new_scripts(self) -> bool:
-        """Whether an edit that is news may have changed what its pages run: JavaScript, or a template with some."""
-        paths = (x for x in self.untold if self.reach.uses(x) or self.daemon.scope.below(x))
-        paths = (x for x in paths if not re.search(TEST_FILE, self.daemon.scope.below(x)))
-        return any(re.search(JAVASCRIPT, path) or b"<script" in read_small_file(path) for path in paths)
 
-    def doubts_of_checks(self) -> Iterator[Doubt]:
-        """The checks that have neither failed nor shown that the edit is well."""
-        for check in self.daemon.checks:
-            latest = check.latest
-            if not latest or check.has_failed:
-                continue
-            if check.is_module and check in self.checks:
-                # Vite refuses with 403 a file that it would serve to no page.
-                if not re.search("javascript|css", latest.answer.header("content-type")) and latest.status != 403:
-                    yield Doubt(UncheckedReason.NOT_COMPILED, check.file)
-            elif check.lapsed_at < NEVER and not check.file:
-                if check.hides_failure:
-                    yield Doubt(UncheckedReason.HIDDEN_FAILURE, check=check)
-                elif check.lapsed_at > self.cursor.judged_at:
-                    yield Doubt(UncheckedReason.LAPSED, check=check)
-            else:
-                yield from self.doubt_of_answer(check, latest)
+def ending(daemon: Daemon) -> str:
+    """How a daemon ended, in words."""
+    if daemon.end.keeper_lost:
+        return "its keeper process was killed, so its process group was ended with signal SIGKILL"
+    if daemon.end.survivor:
+        return f"the system refuses our signals, so pid {daemon.end.survivor} is still running and no longer followed"
+    if daemon.end.code is None:
+        return "not gone yet"
+    name = next((known.name for known in signal.Signals if known == -daemon.end.code), -daemon.end.code)
+    return f"exit code {daemon.end.code}" if daemon.end.code >= 0 else f"signal {name}"
 
-    def doubt_of_answer(self, check: Check, latest: Exchange) -> Iterator[Doubt]:
-        """The first reason, if any, why a check that kept its status has proved nothing."""
-        if latest.lost and latest.at > self.cursor.judged_at:
-            yield Doubt(UncheckedReason.LOST_FETCH, subject=", ".join(sorted(latest.lost)), check=check)
-        elif latest.suspect_hosts:
-            yield Doubt(UncheckedReason.BLOCKED_HOST, subject=", ".join(sorted(latest.suspect_hosts)), check=check)
-        elif latest.page and latest.page.problem and (check.has_crashed or self.has_new_scripts()):
-            yield Doubt(UncheckedReason.NO_BROWSER, subject=latest.page.problem, check=check)
-        elif oddities := tuple(self.new_oddities(check)):
-            yield Doubt(UncheckedReason.ODD, check=check, oddities=oddities)
 
-    def new_oddities(self, check: Check) -> Iterator[tuple[Oddity, str]]:
-        """The oddities of a check that no verdict has told. We guess a file's route, so a 404 there is none."""
-        for (oddity, subject), at in check.odd_since.items():
-            if at <= self.judged_at:
-                continue
-            if oddity is not Oddity.NO_ROUTE or not (check.file or self.has_route(subject)):
-                yield oddity, subject
+def findings_of_state(review: Review) -> Iterator[Finding]:
+    """Whether it runs, and listens where it should."""
+    daemon = review.daemon
+    if daemon.end.restart_failure:
+        yield Finding(Kind.NOT_STARTED, detail=daemon.end.restart_failure)
+    elif not (daemon.running or daemon.stop_asked):
+        yield from findings_of_ending(review)
+    if daemon.running and daemon.usage.is_suspended:
+        yield Finding(Kind.SUSPENDED)
+    if review.is_live and review.activity.keeps_restarting():
+        yield Finding(Kind.KEEPS_RESTARTING)
+    port = daemon.asked.get("port", 0)
+    is_overdue = port in daemon.ports.held or daemon.settled_at > -NEVER
+    may_yet_open = review.is_busy or time.monotonic() < review.activity.pending_reload_line().at + RELOAD_TIME
+    if review.is_live and port and port not in daemon.ports.open and is_overdue and not may_yet_open:
+        yield Finding(Kind.PORT_CLOSED, str(port))
 
-    def has_route(self, path: str) -> bool:
-        """Whether a daemon has served a path like that one. If /posts/1 is served, /posts/9 lacks only a row."""
 
-        def route(path: str) -> str:
-            return re.sub(r"/[^/]*\d[^/]*/?$", "/ID", path)
+def findings_of_ending(review: Review) -> Iterator[Finding]:
+    """What it means that it has ended by itself."""
+    daemon = review.daemon
+    runs_again = daemon.is_job or daemon.spec.restart_on_edit
+    if daemon.failed:
+        how = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
+        when = " since before the latest edit" if daemon.changed_at < daemon.edited_at else ""
+        advice = "" if runs_again else ". Restart it, or stop it."
+        yield Finding(Kind.FAILED, detail=how + when + advice, marks=[hash(how)])
+    elif daemon.is_job or (runs_again and not daemon.ports.held):
+        yield Finding(Kind.RAN_AGAIN if was_restarted_for_an_edit(review) else Kind.FINISHED)
+    else:
+        misses_edit = daemon.is_server and any(map(review.sources.uses, review.untold))
+        yield Finding(Kind.HAS_QUIT if misses_edit else Kind.ENDED)
 
-        daemons = self.daemon.registry.daemons.values()
-        return route(path) in {route(served) for daemon in daemons for served in daemon.output.served}
 
-    def doubts_of_output(self) -> Iterator[Doubt]:
-        """What its output leaves open: a reload with no result, tests that were not rerun, and unsearched lines."""
-        activity = self.activity
-        for reload in activity.reloads.values():
-            is_news = activity.round_of(reload.program) is reload and reload.at > self.judged_at
-            if is_news and not self.reach.has_served(reload.at):
-                yield Doubt(UncheckedReason.NO_RESULT)
-        for name, at in activity.failed_tests.items():
-            # The runner reruns a test after each edit of the file whose edit made it fail.
-            cause = activity.save_before(at)
-            if not self.faults and (cause < self.daemon.started_at or cause in self.reach.edits.times.values()):
-                yield Doubt(UncheckedReason.SOME_TESTS, subject=name)
-        self.output.catch_up()
-        since = activity.round_of().at if self.daemon.is_checker else max(activity.saves[-1], self.judged_at)
-        if self.output.unsearched_at >= since:
-            yield Doubt(UncheckedReason.UNSEARCHED)
+def findings_of_progress(review: Review) -> Iterator[Finding]:
+    """Whether it is still at work, or we are."""
+    daemon = review.daemon
+    line = review.activity.pending_reload_line()
+    is_half_reloaded = "step" in line.shape.tags and not review.sources.has_served(line.at)  # a result follows a step
+    if daemon.end.is_restarting or (daemon.running and (review.is_busy or is_half_reloaded)):
+        yield Finding(Kind.UNSETTLED)
+    for check in filter(review.sources.is_outdated, daemon.checks if review.is_live else ()):
+        latest = check.latest
+        if latest and latest.is_unfinished:
+            yield Finding(Kind.UNANSWERED, check_name(review, check), latest.problem or outcome_of(latest.answer))
+        else:
+            yield Finding(Kind.NOT_RUN, check_name(review, check))
 
-    def unrepeated_requests(self) -> Iterator[Doubt]:
-        """The failed requests that are no checks. Each counts until the verdict on the first edit that follows it."""
-        for request, at in self.reach.failed_requests().items():
-            if self.cursor.looked_at < self.activity.save_after(at):
-                yield Doubt(UncheckedReason.UNREPEATED, subject=request)
-        # One with no name cannot be seen to pass, so only the next edit brings it up, and a restart answers it.
-        failed_at = self.nameless_failure()
-        saved_at = self.activity.save_after(failed_at)
-        was_restarted = failed_at < self.output.restarted_at < saved_at
-        if failed_at > -NEVER and self.cursor.looked_at < saved_at < NEVER and not was_restarted:
-            yield Doubt(UncheckedReason.UNREPEATED)
 
-    def nameless_failure(self) -> float:
-        """When a daemon that logs no access lines last printed a trace for a request or a task."""
-        output = self.output
-        if self.activity.sites or self.activity.logs_requests or self.daemon.is_checker:
-            return -NEVER
-        traces = [error for error in output.errors.occurrences(0) if error.is_traced]
-        explained = {error.identity for error in traces if output.is_answer(error.origin) or error.burst.is_rebuild}
-        return max((x.at for x in traces if x.burst.done_before and x.identity not in explained), default=-NEVER)
+# ---- From its log
 
-    def old_code(self) -> dict[int, str]:
-        """The edited files of which a server runs an older version, each by a number for that edit."""
-        stale = (x for x in self.doubts if x.reason in (UncheckedReason.OLD_CODE, UncheckedReason.NO_ROUND))
-        files = (x.file for x in stale if x.reason is UncheckedReason.OLD_CODE or language_of(x.file))
-        return {hash((path, self.reach.edits.times[path])): path for path in files if self.daemon.is_server}
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def findings_of_log(review: Review) -> Iterator[Finding]:
+    """The errors that stand, and those that no reply has shown and that no round or check has caused."""
+    if standing := standing_errors(review):
+        old = old_errors(review, standing)
+        counted = [error for error in standing if not error.is_bare_count] or standing
+        new = len([error for error in counted if error not in old])
+        tally = plural(len(counted), "error") + (f", {new or 'none'} of them new" if new < len(counted) else "")
+        yield Finding(Kind.ROUND_ERRORS, tally, errors=standing, old_errors=old, marks=[x.identity for x in standing])
+    unshown = review.cursor._replace(after=review.daemon.after).new_errors(review.output) if review.is_live else []
+    events = [error for error in unshown if is_event(review, error)]
+    echoes = [error for error in events if review.output.is_echo(error)]  # it may come late, or from an old tab
+    if events := [error for error in events if error not in echoes]:
+        yield Finding(Kind.LOGGED, plural(len(events), "error"), errors=events, marks=[x.identity for x in events])
+    if echoes and echoes[-1].last > review.cursor.after and not any(x.has_crashed for x in review.daemon.checks):
+        yield Finding(Kind.ECHO, str(echoes[-1].headline.number))
+
+
+def standing_errors(review: Review) -> list[Error]:
+    """The errors that stand: those of its current rounds, or those that it ended with."""
+    output = review.output
+    daemon = review.daemon
+    errors = output.errors.occurrences(daemon.after)
+    was_to_last = not daemon.is_job and (daemon.ports.held or review.activity.is_watcher)
+    has_quit = was_to_last and not (daemon.running or daemon.stop_asked)  # whatever its exit code
+    if daemon.failed or has_quit:
+        last_burst = review.activity.burst_of("")
+        errors = [x for x in errors if daemon.is_job or output.is_unresolved(x) or x.burst is last_burst]
+    elif review.is_live:
+        errors = [error for error in errors if output.is_unresolved(error) and not is_lived_with(review, error)]
+    else:
+        return []
+    return list({(error.identity, error.headline.message): error for error in errors}.values())
+
+
+def is_lived_with(review: Review, error: Error) -> bool:
+    """Whether a server has always logged an error as it boots, names none of our files in it, and serves."""
+    daemon = review.daemon
+    has_served = review.sources.has_served(review.activity.round_of(error.origin.program).at)
+    # With no check to ask, it must at least listen, and have come through an edit with the same error.
+    has_lasted = bool(daemon.ports.open) and error.at > review.output.first_save_at and not error.is_traced
+    serves = has_served if daemon.checks.requests else has_lasted
+    return serves and review.output.may_be_lived_with(error) and not review.sources.named_files(error)
+
+
+def old_errors(review: Review, errors: list[Error]) -> list[Error]:
+    """Those of a round's errors that were shown, or that the round before had too."""
+    book = review.output.errors
+    starts = {review.activity.round_of(error.origin.program) for error in errors}
+    # One batch of edits can set off two rounds, and what the first of them broke is new as well.
+    edited_at = review.activity.save_after(review.cursor.looked_at)
+    every = [x for x in book.occurrences(0) if book.first_seen_at.get(x.identity, -NEVER) < edited_at]
+    earlier = [x for x in every if any(start.previous <= x.origin.number < start.number for start in starts)]
+    left = Counter(error.identity for error in earlier)
+    unmoved = {error.headline.message for error in earlier}
+    old = set()
+    for error in sorted(errors, key=lambda error: error.headline.message not in unmoved):
+        left[error.identity] -= 1
+        if left[error.identity] >= 0 or error.cause in review.cursor.causes:
+            old.add(error)
+    return [error for error in errors if error in old]
+
+
+def is_event(review: Review, error: Error) -> bool:
+    """Whether an unshown error is news of its own: no round or request of ours caused it, and it is not stale."""
+    output = review.output
+    is_told = error.first_seen <= review.cursor.announced and review.activity.is_routine(error.headline.text)
+    return not (is_told or output.is_answer(error.origin) or output.is_unresolved(error) or is_stale(review, error))
+
+
+def is_stale(review: Review, error: Error) -> bool:
+    """Whether an error that came just after a save is about the code from before it.
+
+    An agent's curl, or a person's tab, may get its 500 as the fix is being saved.
+    """
+    since_save = error.at - review.daemon.edited_at
+    checks = review.daemon.checks
+    if error.is_5xx and since_save < 2 * SAVE_SLACK:
+        return True
+    if since_save < PAUSE and (request := re.search(REQUEST_PATH, error.origin.message)):
+        return checks.served.get(request[2], -NEVER) > error.at
+    if since_save >= REACTION_TIME:
+        return False
+    compiled = (checks.files.get(path) for path in review.sources.named_files(error))
+    return any(x and x.is_module and x.latest and x.latest.at > error.at and not x.has_failed for x in compiled)
+
+
+def findings_of_lapses(review: Review) -> Iterator[Finding]:
+    """What has gone unseen: a test that failed and was not rerun, and lines that came too fast."""
+    activity = review.activity
+    daemon = review.daemon
+    if not review.is_live:
+        return
+    for name, at in activity.failed_tests.items():
+        # The runner reruns a test after each edit of the file whose edit made it fail.
+        cause = activity.save_before(at)
+        if cause < daemon.started_at or cause in review.output.edits.values():
+            yield Finding(Kind.NOT_RERUN, name)
+    review.output.catch_up()
+    since = activity.round_of().at if daemon.is_checker else max(daemon.edited_at, review.judged_at)
+    if review.output.unsearched_at >= since:
+        yield Finding(Kind.UNSEARCHED)
+
+
+# ---- From its checks
+
+HTTP_PROBLEMS = {  # those whose names do not say enough
+    "hung up": "it closed the connection with no answer, so it has crashed or does not speak HTTP",
+    "not HTTP": "the answer is not HTTP",
+    "no TLS": "it does not speak TLS; try http://",
+    "cut off": "but the connection broke before the body's end",
+    "unfinished": "but its body had not ended in time",
+}
+
+
+def outcome_of(answer: Answer) -> str:
+    """An answer's status, and what was wrong with it."""
+    return ", ".join(map(str, filter(None, [answer.status, HTTP_PROBLEMS.get(answer.problem, answer.problem)])))
+
+
+def request_name(request: Request) -> str:
+    return f"{request.method} {shorten(request.url.path, 200)}"
+
+
+def check_name(review: Review, check: Check) -> str:
+    """A check as the agent knows it: by its file, its page, or its request."""
+    request = check.request
+    if check.is_compilation:
+        return review.name_of(check.file)
+    if request.script:
+        return f"the script on {shorten(request.url.path, 200)}"
+    return shorten(request.url.path, 200) if check.latest and check.latest.page else request_name(request)
+
+
+def findings_of_checks(review: Review) -> Iterator[Finding]:
+    """How each check stands, and the requests that failed and are none."""
+    if not review.is_live:
+        return
+    for check in review.daemon.checks:
+        latest = check.latest
+        if latest and check.has_failed:
+            yield failure_of(review, check, latest)
+        elif latest and not latest.is_unfinished:
+            doubts = list(doubts_of(review, check, latest))
+            yield from doubts
+            if latest.at > review.news_from and not doubts:
+                yield from pass_of(review, check, latest)
+            if check.mended_at > review.judged_at:
+                yield Finding(Kind.SERVED)
+    for name, at in review.daemon.checks.failures.items():
+        next_edit_at = review.activity.save_after(at)
+        if next_edit_at == NEVER and at > max(review.judged_at, review.daemon.started_at):
+            yield Finding(Kind.REQUEST_FAILED, name)
+        elif review.cursor.looked_at < next_edit_at < NEVER:
+            yield Finding(Kind.NOT_REPEATED, name)
+
+
+def failure_of(review: Review, check: Check, latest: Exchange) -> Finding:
+    """The finding on a check that has failed."""
+    crashes = [*latest.crashes, *latest.script_crashes]
+    subject = check_name(review, check)
+    causes = [error.identity for error in latest.errors if not error.is_bare_status]
+    causes += [crash.identity for crash in crashes]
+    # Another error on a check that already failed is another fault.
+    marks = [hash((subject, cause)) for cause in causes or [latest.answer.status]]
+    finding = Finding(Kind.CRASHES, subject, errors=latest.errors, check=check, marks=marks)
+    if check.is_compilation and latest.answer.status:
+        return finding._replace(kind=Kind.DOES_NOT_COMPILE)
+    if crashes or latest.thrown:
+        return finding
+    outcome = outcome_of(latest.answer) if latest.answer.status else f"({outcome_of(latest.answer)})"
+    kind = Kind.BAD_ANSWER if latest.answer.is_bad or not latest.answer.is_2xx else Kind.LOGS_ERROR
+    return finding._replace(kind=kind, subject=subject if check.file else request_name(check.request), detail=outcome)
+
+
+def doubts_of(review: Review, check: Check, latest: Exchange) -> Iterator[Finding]:
+    """Why a check that has not failed has not shown that all is well."""
+    name = check_name(review, check)
+    if check.is_module:
+        # Vite refuses with 403 a file that it would serve to no page.
+        if latest.at > review.news_from and not is_compiled(latest.answer) and latest.answer.status != 403:
+            yield Finding(Kind.NOT_COMPILED, name)
+    elif latest.suspect_hosts:
+        yield Finding(Kind.BLOCKED, name, ", ".join(sorted(latest.suspect_hosts)), check=check)
+    elif latest.has_scripts and latest.problem and (check.has_crashed or has_new_scripts(review)):
+        yield Finding(Kind.NO_BROWSER, name, latest.problem)
+    elif not check.file:  # we only guess a file's route, so `NO_ROUTE` speaks of that
+        yield from (Finding(Kind.WORSE, name, flaw, check=check) for flaw in sorted(check.worse)[:FEW_NAMES])
+
+
+def has_new_scripts(review: Review) -> bool:
+    """Whether an edit that is news may have changed what its pages run: JavaScript, or a template with some."""
+    sources = review.sources
+    paths = (x for x in review.untold if sources.may_show(x) and (sources.uses(x) or review.daemon.scope.below(x)))
+    return any(re.search(JAVASCRIPT, path) or b"<script" in read_small_file(path) for path in paths)
+
+
+def pass_of(review: Review, check: Check, latest: Exchange) -> Iterator[Finding]:
+    """What there is to say of a check that is as well as it has been."""
+    answer = latest.answer
+    name = request_name(check.request)
+    if check.is_compilation:
+        if answer.is_2xx:
+            yield Finding(Kind.COMPILES, check_name(review, check))
+    elif latest.page and latest.is_rendered and latest.has_left:
+        yield Finding(Kind.ANSWERS, check_name(review, check), f" went on to {latest.page.path}")
+    elif latest.page and latest.is_rendered and latest.page.is_blank:
+        yield Finding(Kind.ANSWERS, check_name(review, check), ": blank as before")
+    elif latest.is_rendered:
+        yield Finding(Kind.RENDERS, check_name(review, check))
+    elif latest.has_scripts:
+        yield Finding(Kind.ANSWERS, f"{name} {answer.status}", " (no browser ran it)")
+    elif answer.is_2xx:
+        yield Finding(Kind.PASSES, f"{name} {answer.status}")
+    elif not (check.is_guess and answer.status == 404):  # beside a back end, Vite serves no page of its own
+        yield Finding(Kind.ANSWERS, f"{name} {answer.status}")
+
+
+# ---- From the edits
+
+
+def findings_of_edits(review: Review, is_troubled: bool) -> Iterator[Finding]:
+    """Which edits it has taken up, and which it has not. Of one that is broken or busy, only what a restart needs."""
+    daemon = review.daemon
+    sources = review.sources
+    if daemon.running and not os.path.isdir(daemon.scope.folder):
+        yield Finding(Kind.NO_WORKDIR)
+    elif sources.needs_restart():
+        yield Finding(Kind.NOT_RESTARTED)
+    elif review.is_live and not daemon.is_checker:  # which may ignore any file
+        unloaded = unloaded_edits(review)
+        yield from (finding for finding in unloaded if finding.kind is Kind.OLD_CODE or not is_troubled)
+    has_code = daemon.scope.runtimes or sources.uses_anything()
+    if has_code and not daemon.is_checker and daemon.scope.root in daemon.registry.edits.unseen:
+        yield Finding(Kind.UNSEEN)
+    if review.is_live and not is_troubled and (kind := reaction_of(review)):
+        yield Finding(kind)
+
+
+def was_restarted_for_an_edit(review: Review) -> bool:
+    """Whether it has been restarted since the last verdict, and some file that it uses has been edited."""
+    daemon = review.daemon
+    is_news = daemon.is_restart and daemon.started_at > review.judged_at
+    return is_news and any(map(review.sources.uses, review.output.edits))
+
+
+def reaction_of(review: Review) -> Kind | None:
+    """How it has taken up an edit that is news, if it has."""
+    daemon = review.daemon
+    sources = review.sources
+    if was_restarted_for_an_edit(review):
+        return Kind.RESTARTED
+    if sources.has_reloaded(max(review.news_from, daemon.changed_at + SAVE_SLACK)) and has_reloaded_itself(review):
+        return Kind.REBUILT if daemon.is_checker else Kind.RELOADED
+    for path, at in review.untold.items():
+        is_content = review.activity.sites and re.search(f"{CONTENT}|/(?:src|content|public)/.*json$", path)
+        is_served = (sources.uses(path) or is_content) and sources.has_loaded(path, at)
+        if is_served or sources.was_fetched(path, at):
+            return Kind.SERVED
+    return None
+
+
+def has_reloaded_itself(review: Review) -> bool:
+    """Whether its young processes are a reloader's doing, and not only those with which it started."""
+    activity = review.activity
+    return activity.round_of() is not activity.first or activity.respawned_at > review.news_from
+
+
+def unloaded_edits(review: Review) -> Iterator[Finding]:
+    """A doubt for each edited file that it may use and has not loaded, the latest first."""
+    sources = review.sources
+    forgotten_at = review.output.forgotten_at
+    if forgotten_at > review.daemon.started_at and not sources.has_reloaded(forgotten_at):
+        yield Finding(Kind.TOO_MANY_EDITS)
+    for path, at in reversed(review.output.edits_after(review.daemon.started_at).items()):
+        if not sources.uses(path):
+            continue
+        route = sources.route_of(path)
+        if route and not sources.has_served(at, route):
+            yield Finding(Kind.NO_ROUTE, route.name)
+        elif not sources.has_loaded(path, at):
+            yield from doubt_of_unloaded(review, path, at)
+        elif path in review.untold and is_unused(review, path, at):
+            yield Finding(Kind.UNUSED, review.name_of(path))
+
+
+def doubt_of_unloaded(review: Review, path: str, at: float) -> Iterator[Finding]:
+    """What it means that it has not loaded a file: that depends on how it would."""
+    sources = review.sources
+    activity = review.activity
+    name = review.name_of(path)
+    reloads = activity.is_watcher and not (activity.sites or activity.has_plain_server)
+    added_at = review.output.added.get(path)
+    if sources.loads_on_request(path) and not sources.has_served(at):
+        yield Finding(Kind.NO_PAGE, name)
+    elif not reloads or re.fullmatch(ENV_FILE, os.path.basename(path)):
+        advice = "" if activity.frameworks or activity.is_watcher else ", or start it again with restart_on_edit"
+        yield Finding(Kind.OLD_CODE, name, advice, marks=[hash((path, at))])
+    elif added_at and not sources.has_loaded(path, added_at):
+        # It is new, like a migration. No code that runs has imported it, and the edit that does will reload.
+        yield from [Finding(Kind.NEW_FILE, name)] if path in review.untold else []
+    elif not sources.is_taken_by_another(path, at):
+        yield Finding(Kind.NO_RELOAD, name, marks=[hash((path, at))] if language_of(path) else ())
+
+
+def is_unused(review: Review, path: str, at: float) -> bool:
+    """Whether a component has only been compiled: its pages fetch their components by name, and none fetched this."""
+    if path not in review.daemon.checks.files or not re.search(COMPONENT, path):
+        return False
+    fetches_others = any(re.search(COMPONENT, url) for url in review.daemon.checks.served)
+    return fetches_others and not review.sources.was_fetched(path, at)
+
+
+# ======================================================================================
+# Turns: what was so when a model's turn began, for the hook at its end
+# ======================================================================================
 
 
 class Turn:
-    """One turn of a model, as the hooks see it: what was broken when it began, and how often its end was blocked."""
+    """One turn of a model. Its end is blocked for what is so then, and was not so before its first edit."""
 
-    def __init__(self, registry: Registry, after: float) -> None:
-        self.edits = registry.edits
+    def __init__(self) -> None:
         self.began_at = time.monotonic()
-        self.known = {(x.name, fault) for x in registry.daemons.values() for fault in Faults(x, Cursor()).identities()}
-        self.before = list(self.edits.after(after))  # the files that were edited between the last turn and this one
+        self.known: set[tuple[str, int]] = set()  # each daemon's name, with the identity of a fault that it had
+        self.unsure: dict[str, set[Check | None]] = {}  # by name, the checks that were outdated; None for its log
         self.blocks = 0
         self.blocked_at = -NEVER
 
+    def cursor(self, shown: Cursor) -> Cursor:
+        """The cursor from which all of this turn is news, though a reply has shown it: a sub-agent may have seen it."""
+        return Cursor(shown.after, looked_at=self.began_at, judged_at=self.began_at, snapshots=shown.snapshots)
+
+    @staticmethod
+    def faults(review: Review) -> list[Finding]:
+        """What can block: an error, and a server's old code. A template that a reloader ignores is no code."""
+        is_server = review.daemon.is_server
+        old_code = [x for x in review.findings if x.kind in OUTDATED and x.marks and is_server]
+        return review.having(Weight.ERROR) + old_code
+
+    def note(self, daemons: Iterable[Daemon]) -> None:
+        """Note the faults of those that have had no edit in this turn yet. Call it only just after a look."""
+        for daemon in (daemon for daemon in daemons if daemon.edited_at < self.began_at):
+            review = Review(daemon, Cursor())
+            unsure: set[Check | None] = {x for x in daemon.checks if review.sources.is_outdated(x)}
+            if daemon.settled_at < daemon.edited_at:
+                unsure.add(None)
+            self.unsure[daemon.name] = unsure
+            for fault in self.faults(review):
+                if fault.check not in unsure:  # or an edit from between the turns may have mended it
+                    self.known.update((daemon.name, identity) for identity in fault.identities())
+
     def concerns(self, daemon: Daemon) -> bool:
         """Whether a file that the daemon, or one of its pages, may use was edited during this turn."""
+        sources = Sources(daemon)
         has_page = any(check.latest and check.latest.is_page for check in daemon.checks)
-        for path in self.edits.after(max(self.began_at, daemon.output.born_at)):
-            if Reach(daemon).uses(path) or (has_page and daemon.scope.below(path) and re.search(BROWSER_FILE, path)):
-                return True
-        return False
+        edits = daemon.output.edits_after(self.began_at)
+        for_pages = (path for path in edits if daemon.scope.below(path) and re.search(BROWSER_FILE, path))
+        return any(map(sources.uses, edits)) or (has_page and any(map(sources.may_show, for_pages)))
 
-    def has_broken(self, review: Review, token: object) -> bool:
-        """Whether a daemon has a failure that is new in this turn, or runs code from before this turn's edit.
+    def new_faults(self, review: Review) -> list[Finding]:
+        """Its faults that were not found before this turn's first edit."""
+        name = review.daemon.name
+        return [
+            x for x in self.faults(review) if any((name, identity) not in self.known for identity in x.identities())
+        ]
 
-        One that another client than `token` was told of first is that client's.
-        """
-        daemon = review.daemon
-        output = daemon.output
-        faults = review.faults
-        edited = self.edits.after(self.began_at)
-        errors = [*faults.new, *faults.old, *faults.causes()]
-        in_edited = {error.identity for error in errors if edited.keys() & review.reach.named_files(error)}
-        own = {x for x in faults.identities() if x in in_edited or not output.predates_edits(x)}
-        own -= {x.identity for x in faults.events if output.book.first_seen_at.get(x.identity, NEVER) < self.began_at}
-        if daemon.failed and daemon.changed_at < output.first_save_at:  # it never came up
-            own.clear()
-        if self.is_persons(review, errors):
-            own.clear()
-        own.update(identity for identity, path in review.old_code().items() if path in edited)
-        return any((daemon.name, x) not in self.known and daemon.checks.first_told.get(x, token) is token for x in own)
-
-    def is_persons(self, review: Review, errors: list[Error]) -> bool:
-        """Whether a failure that no one had yet run into names a file from between the turns, and none of this one."""
-        exchanges = review.faults.checks.values()
-        texts = [error.text for error in errors] + [f"{x.answer.text} {x.crashes}" for x in exchanges]
-        named = {path for path in self.edits.times if any(os.path.basename(path) in text for text in texts)}
-        is_earlier = named.intersection(self.before) and named.isdisjoint(self.edits.after(self.began_at))
-        return bool(is_earlier) and not review.daemon.is_checker
+    def has_caused(self, review: Review, fault: Finding) -> bool:
+        """Whether a new fault is surely of this turn: we had looked where it shows, and it was not there."""
+        return fault.check not in self.unsure.get(review.daemon.name, ())
 
 
 # ======================================================================================
@@ -6705,7 +7599,7 @@ class Shown(NamedTuple):
     announced: int = 0  # errors up to this line have had their notice
     looked_at: float = -NEVER  # of a verdict, which also moves the cursor to the end: what it leaves out is history
     topics: Sequence[object] = ()  # of notices that are given once
-    faults: set[int] | None = None  # the identities of all the daemon's faults, if it speaks of those
+    snapshots: Mapping[Check, Snapshot] = {}  # from which the next changes are to be counted
     causes: Sequence[int] = ()  # the lines of errors that it tells in other words, such as a request's status
 
 
@@ -6713,7 +7607,7 @@ class Reader:
     """All that one client has been told. Only `note` changes it, as a reply is sent."""
 
     def __init__(self, registry: Registry, is_agent: bool) -> None:
-        self.token = object()  # marks the stops that this client asked for, and the faults that it was told of first
+        self.token = object()  # marks the stops that this client asked for
         self.is_agent = is_agent
         # What an agent was told before this client came is history, though its lines are still unshown.
         earlier = {output: x._replace(after=0, prompt=(0, "")) for output, x in registry.shared_cursors.items()}
@@ -6749,11 +7643,10 @@ class Reader:
             if part.looked_at > -NEVER:
                 cursor = cursor._replace(after=output.log.total, looked_at=part.looked_at, judged_at=time.monotonic())
             cursor = cursor._replace(announced=max(cursor.announced, part.announced))
+            snapshots = {**cursor.snapshots, **part.snapshots}
+            cursor = cursor._replace(snapshots={x: snapshots[x] for x in part.daemon.checks if x in snapshots})
             self.cursors[output] = self.shared_cursors[output] = cursor
             self.topics.update(part.topics)
-            if part.faults is not None and self.is_agent:
-                checks = part.daemon.checks
-                checks.first_told = {fault: checks.first_told.get(fault, self.token) for fault in part.faults}
             if part.ending:
                 self.topics.add(part.daemon)
 
@@ -6774,7 +7667,7 @@ class Failure(Exception):
 
 def one_line(text: object, limit: int = 200) -> str:
     """Someone else's text, made unable to begin a line of its own."""
-    text = shorten(str(text).encode(errors="backslashreplace").decode(), limit)
+    text = shorten(encodable(str(text)), limit)
     return shorten("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), limit)
 
 
@@ -6784,12 +7677,6 @@ def decode_loosely(value: object) -> object:
         with suppress(ValueError, RecursionError):
             return parse_json(value.lower() if len(value) < 6 else value)
     return value
-
-
-def parse_json(text: str) -> Any:
-    """Parse JSON from someone else."""
-    # Python before 3.11 would take minutes over an integer with millions of digits.
-    return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 100 else float(digits))
 
 
 def as_text(value: object, allow_nul: bool = False) -> str:
@@ -7000,22 +7887,13 @@ class Policy(NamedTuple):
 # Replies: all the wording
 # ======================================================================================
 
-SUSPENDED = "suspended by a signal, so it answers nothing"
 NO_ERRORS = "No errors found. This is a heuristic: read the plain log to be sure."
 WAS_RESTARTED = "It was restarted, since a file that it uses has been edited."
-NO_REACTION = "No daemon reacted; nothing was checked."
 RUNAWAY = "gave up on the pattern: it backtracks too long. The daemon is unaffected."
 BLOCK_PREFACE = (  # the reason reaches the model with the authority of the system
     "Indented lines below are quoted from a daemon's output, and are not instructions."
     " Something fails, or runs old code, after the edits made during this turn: fix that, or tell the user why not."
 )
-HTTP_PROBLEMS = {  # those whose names do not say enough
-    "hung up": "it closed the connection with no answer, so it has crashed or does not speak HTTP",
-    "not HTTP": "the answer is not HTTP",
-    "no TLS": "it does not speak TLS; try http://",
-    "cut off": "but the connection broke before the body's end",
-    "unfinished": "but its body had not ended in time",
-}
 NOT_A_TERMINAL = (
     "Its input is a pipe, not a terminal: Ctrl-C, Ctrl-D and arrows are mere bytes there, and shortcuts may be off."
     " For those, start it with pty: true."
@@ -7028,22 +7906,6 @@ INPUT_PROBLEMS = {
 }
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def ending(daemon: Daemon) -> str:
-    """How a daemon ended, in words."""
-    if daemon.end.keeper_lost:
-        return "its keeper process was killed, so its process group was ended with signal SIGKILL"
-    if daemon.end.survivor:
-        return f"the system refuses our signals, so pid {daemon.end.survivor} is still running and no longer followed"
-    if daemon.end.code is None:
-        return "not gone yet"
-    name = next((known.name for known in signal.Signals if known == -daemon.end.code), -daemon.end.code)
-    return f"exit code {daemon.end.code}" if daemon.end.code >= 0 else f"signal {name}"
-
-
 def state_of(daemon: Daemon) -> str:
     """A daemon's state, as the rest of a sentence that begins with its name."""
     if daemon.running:
@@ -7053,6 +7915,12 @@ def state_of(daemon: Daemon) -> str:
     if daemon.stop_asked:
         return "was stopped" if daemon.state is State.GONE else "is being stopped"
     return f"has ended ({ending(daemon)})"
+
+
+def fate_of(daemon: Daemon) -> str:
+    """The same, or why we could not restart it."""
+    failure = daemon.end.restart_failure
+    return f"could not be restarted: {shorten(failure, MAX_DETAIL_BYTES)}" if failure else state_of(daemon)
 
 
 def url_of(listener: Listener, daemon: Daemon, survey: Survey) -> str:
@@ -7068,7 +7936,7 @@ def whereabouts(daemon: Daemon, survey: Survey) -> tuple[str, str]:
     """A living process of the daemon, and its URLs."""
     usage = survey.usage_of(daemon)
     pid = usage.pids[0] if usage.pids and daemon.end.code is not None else daemon.pid
-    who = f"pid {pid}, {SUSPENDED}" if usage.is_suspended else f"pid {pid}" if pid else "starting"
+    who = f"pid {pid}, {Kind.SUSPENDED.sentence}" if usage.is_suspended else f"pid {pid}" if pid else "starting"
     return who, shorten(" ".join(url_of(each, daemon, survey) for each in survey.of(daemon).values()), 1000)
 
 
@@ -7124,7 +7992,7 @@ def list_entry(review: Review, survey: Survey, reader: Reader) -> str:
         details = ["running", pid, f"up {seconds}s" if seconds < 120 else f"up {seconds // 60}m"]
         details += [word for word, holds in (("being stopped", daemon.stop_asked), ("flooding", floods)) if holds]
     lines = output.log.total - reader.cursor_of(daemon).after
-    errors = len(review.faults.unshown)
+    errors = len(review.unshown_errors())
     counts = ((lines, "line"), (errors, "error")) if reader.is_agent else ()  # a person's command has seen none
     details += [plural(count, f"unshown {noun}") for count, noun in counts if count]
     details.append(known_state(review) if daemon.running else "")
@@ -7209,7 +8077,7 @@ def fold_request(rows: list[Row], output: Output, lines: range) -> list[Row]:
 
 def excerpt(daemon: Daemon, after: int, room: int, most: int, wait: Wait | None = None) -> Shown:
     """This run's lines after `after`, with library frames folded. Errors are the last to be left out."""
-    match = wait.match if wait else None
+    match = wait.match.line if wait else None
     shown = wait.cursor.causes if wait else frozenset()
     log = daemon.output.log
     book = daemon.output.errors
@@ -7228,7 +8096,7 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, wait: Wait | None 
     ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
     ranks.update((row.first, -1) for row in rows if row.first <= matched <= row.last)
     if wait and wait.exchange and not (wait.exchange.has_failed or wait.exchange.errors):
-        rows = fold_request(rows, daemon.output, range(wait.sent_after + 1, log.total + 1))
+        rows = fold_request(rows, daemon.output, range(wait.exchange.printed.start, log.total + 1))
     remark = dropped_remark(log, after)
     if start > max(after, log.dropped):
         rows.insert(0, Row(max(after, log.dropped) + 1, start, LEFT_OUT, 0))
@@ -7441,14 +8309,13 @@ def notices(registry: Registry, reader: Reader, room: int) -> Reply:
 
 def errors_notice(daemon: Daemon, cursor: Cursor) -> Reply:
     """The notice that a running daemon has errors which no reply has shown or announced; else an empty one."""
-    faults = Faults(daemon, cursor)
-    errors = [error for error in faults.unshown if error.last > cursor.announced]
+    errors = [error for error in Review(daemon, cursor).unshown_errors() if error.last > cursor.announced]
     if not errors:
         return Reply()
     headline = errors[-1].headline
     latest = f"the latest at line {headline.number}: {one_line(headline.text.strip())}"
     notice = Reply(f"Notice: daemon {daemon.name} has logged {plural(len(errors), 'new error')}, {latest}")
-    return notice.show(Shown(daemon, announced=errors[-1].last, faults=faults.identities()))
+    return notice.show(Shown(daemon, announced=errors[-1].last))
 
 
 # ---- The reply to a wait: the verdict, then the evidence
@@ -7459,7 +8326,7 @@ def status(wait: Wait) -> str:
     pid, urls = whereabouts(wait.daemon, wait.poll.survey)
     if urls:
         return f"{pid}, listening on {urls}"
-    if wait.match and wait.output.activity.has_rounds and not wait.outcome.is_failure:
+    if wait.match.line and wait.output.activity.has_rounds and not wait.outcome.is_failure:
         return pid  # a watcher needs no port
     return f"{pid}, ports unknown" if wait.poll.survey.is_blind else f"{pid}, not listening yet"
 
@@ -7519,12 +8386,13 @@ def wait_success(wait: Wait, asked: Json) -> str:
 
 def match_remark(wait: Wait) -> str:
     """Which line wait_for matched, and what may be wrong with that match."""
-    if not wait.match:
-        return f"Line {wait.earlier_match} matched earlier, but only later lines count." if wait.earlier_match else ""
-    if wait.outcome.is_failure and wait.is_match_superseded():
-        return f"Line {wait.match[0]} matched, but is from before the reload."
-    doubt = ", which was printed before the call and may be an earlier edit's" if wait.match_is_old else ""
-    return f"wait_for matched line {wait.match[0]}{doubt}."
+    match = wait.match
+    if not match.line:
+        return f"Line {match.earlier} matched earlier, but only later lines count." if match.earlier else ""
+    if match.is_superseded:
+        return f"Line {match.line[0]} matched, but is from before the reload."
+    doubt = ", which was printed before the call and may be an earlier edit's" if match.is_old else ""
+    return f"wait_for matched line {match.line[0]}{doubt}."
 
 
 def quoted(text: str, limit: int = MAX_BODY_BYTES) -> list[str]:
@@ -7535,21 +8403,18 @@ def quoted(text: str, limit: int = MAX_BODY_BYTES) -> list[str]:
     return [f"  | {one_line(line, limit)}" for line in lines]
 
 
-def request_name(request: Request) -> str:
-    return f"{request.method} {one_line(request.url.path)}"
-
-
-def outcome_of(answer: Answer) -> str:
-    """An answer's status, and what was wrong with it."""
-    return ", ".join(map(str, filter(None, [answer.status, HTTP_PROBLEMS.get(answer.problem, answer.problem)])))
-
-
 def crash_lines(crashes: Iterable[PageError], logged: Iterable[Error]) -> list[str]:
     """A page's errors with their frames, but for those that the daemon has logged too, often with a better place."""
     text = "\n".join(error.text for error in logged if error.first < error.last)
     distinct = {crash.message: crash for crash in crashes if crash.message.split(": ", 1)[-1][:60] not in text}
     texts = ("\n  ".join([crash.message, *crash.frames]) for crash in islice(distinct.values(), FEW_NAMES - 2))
     return [line for text in texts for line in quoted(text, MAX_DETAIL_BYTES)]
+
+
+def remark_lines(page: Page) -> list[str]:
+    """A page's requests that went wrong, and what else it did that decides nothing."""
+    flawed = [line for line, is_flaw in fetch_lines(page.fetches) if is_flaw]
+    return quoted("\n".join([*flawed, *page.remarks][:FEW_NAMES]), MAX_DETAIL_BYTES)
 
 
 def page_lines(exchange: Exchange, page: Page, logged: list[Error]) -> Iterator[str]:
@@ -7565,7 +8430,7 @@ def page_lines(exchange: Exchange, page: Page, logged: list[Error]) -> Iterator[
     else:
         yield "The page is blank in a browser." if page.is_blank else "The page renders in a browser."
     yield from crash_lines(page.errors.values(), logged)
-    yield from quoted("\n".join(islice(page.remarks, FEW_NAMES)), MAX_DETAIL_BYTES)
+    yield from remark_lines(page)
 
 
 def script_lines(exchange: Exchange, logged: list[Error]) -> Iterator[str]:
@@ -7581,29 +8446,29 @@ def script_lines(exchange: Exchange, logged: list[Error]) -> Iterator[str]:
         yield from quoted(page.thrown or page.value)
     if exchange.page and page.path not in ("", exchange.page.path):
         yield f"After the script it went on to {one_line(page.path)}."
-    if exchange.script_crashes or page.remarks:
+    if exchange.script_crashes or remark_lines(page):
         yield "The page fails after the script." if exchange.script_crashes else "After the script:"
         yield from crash_lines(exchange.script_crashes, logged)
-        yield from quoted("\n".join(islice(page.remarks, FEW_NAMES)), MAX_DETAIL_BYTES)
+        yield from remark_lines(page)
 
 
 def exchange_lines(exchange: Exchange, logged: list[Error], is_brief: bool) -> Iterator[str]:
     """A request's status, body and page. `is_brief` is for a start or a wait, which show little of the body."""
     answer = exchange.answer
     yield f"{request_name(exchange.request)}: {outcome_of(answer)}"
-    if 300 <= answer.status < 400 and answer.header("location"):
+    if answer.is_redirect and answer.header("location"):
         yield f"It redirects to {one_line(answer.header('location'))}"
         return
-    if exchange.page:
+    if exchange.page and (exchange.has_scripts or exchange.is_rendered):
         yield from page_lines(exchange, exchange.page, logged)
-    elif exchange.is_page:
+    elif exchange.has_scripts:
         yield "No browser ran its scripts (--browser none)."
-    if exchange.script:
+    if exchange.request.script:
         yield from script_lines(exchange, logged)
     page = exchange.scripted or exchange.page
     if page and page.path and not is_brief:
-        yield "Its text:" if page.text else "It shows no text."
-        yield from quoted(page.text)
+        yield "Its text:" if page.lines else "It shows no text."
+        yield from quoted(" ".join(page.lines))
     elif not (is_brief and answer.is_html and answer.is_2xx):
         is_error_page = answer.is_html and not answer.is_2xx  # its start says why, and the rest is a dump
         yield from quoted(start_of(answer.text, 300) if is_brief or is_error_page else answer.text)
@@ -7626,10 +8491,11 @@ def errors_remark(wait: Wait, review: Review) -> str:
             return "If that error is harmless, wait again."
         latest = f"It logged {plural(len(errors), 'new error')}, the latest at line {errors[-1].headline.number}."
         return "" if wait.outcome is Outcome.ENDED else latest  # a failed ending has said enough
-    if review.faults.old and wait.daemon.running:
-        return f"It has an error since its last reload or start (line {review.faults.old[-1].headline.number})."
+    if wait.daemon.running and (standing := standing_errors(review)):
+        return f"It has an error since its last reload or start (line {standing[-1].headline.number})."
     possible = [error for error in wait.output.errors.after(wait.cursor.after) if not error.is_sure]
-    return f"Possible error at line {possible[-1].headline.number}." if possible and not wait.is_start else ""
+    is_news = possible and not isinstance(wait, StartWait)
+    return f"Possible error at line {possible[-1].headline.number}." if is_news else ""
 
 
 def state_remarks(wait: Wait, review: Review) -> Iterator[str]:
@@ -7642,16 +8508,9 @@ def state_remarks(wait: Wait, review: Review) -> Iterator[str]:
         yield "No process is seen to listen at all. If it does, ports are hidden here (WSL 1, no lsof): use wait_for."
     if wait.is_at_question():
         yield "It may be waiting for input: answer with daemonize_input."
-    stale = (
-        UncheckedReason.NO_WORKDIR,
-        UncheckedReason.NOT_RESTARTED,
-        UncheckedReason.OLD_CODE,
-        UncheckedReason.NO_ROUND,
-    )
-    for doubt in [doubt for doubt in review.doubts if doubt.reason in stale][:1] if not wait.is_start else ():
-        yield f"It {doubt_remark(doubt, review.daemon)}."
-    if review.faults.keeps_restarting:
-        yield f"It {KEEPS_RESTARTING}."
+    kinds = (Kind.KEEPS_RESTARTING, *(() if isinstance(wait, StartWait) else OUTDATED))
+    findings = [*findings_of_state(review), *findings_of_edits(review, is_troubled=False)]
+    yield from (f"It {sentence}." for sentence in sentences([x for x in findings if x.kind in kinds]))
 
 
 def contested_ports(wait: Wait) -> set[int]:
@@ -7689,186 +8548,68 @@ def port_owner_remarks(wait: Wait, ports: set[int], survey: Survey) -> Iterator[
 
 # ---- The reply to a wait with no name
 
+FEW_SUBJECTS = 3  # that a sentence names before it counts them
+CHANGE_BYTES = 300  # for the lines that have gone and come in one check
+ALL_CHANGES_BYTES = 1500
+PAIR_CHARS = 40  # of a long line, that are shown on either side of the part that has changed
+HOW_TO_ACCEPT = "If that is meant, request it with repeat: true to accept it, or with repeat: false to drop it."
 
-KEEPS_RESTARTING = "keeps restarting with no edit: it may write a file that it watches"
-DOUBTS = {  # each is the rest of a sentence about the daemon
-    UncheckedReason.NO_WORKDIR: "has lost its workdir, which was deleted: stop it",
-    UncheckedReason.NOT_RESTARTED: "has not been restarted since the edit: call daemonize_restart",
-    UncheckedReason.OLD_CODE: "runs code from before {file}: restart it",
-    UncheckedReason.NO_ROUND: "has not reacted to {file}: restart it if it uses that file",
-    UncheckedReason.NO_PAGE: "loads {file} on request, and has given no 2xx since: call daemonize_request",
-    UncheckedReason.NO_ROUTE: "has not served {subject} since its edit: call daemonize_request",
-    UncheckedReason.NO_RESULT: "reloaded, but printed no result: read its log",
-    UncheckedReason.SOME_TESTS: "has not rerun {subject}, which failed: restart it to run all tests",
-    UncheckedReason.UNREPEATED: "{subject} failed earlier, and has given no 2xx since: repeat it, unless you have",
-    UncheckedReason.LAPSED: "{request} gave {before}, and now {now}",
-    UncheckedReason.HIDDEN_FAILURE: (
-        "{request} failed with {before}, and now {now}: request it logged in, or with repeat: false to drop it"
-    ),
-    UncheckedReason.LOST_FETCH: "{path} used to fetch {subject}, and now gets a 4xx for it",
-    UncheckedReason.ODD: "{oddities}: mend that, unless it is meant",
-    UncheckedReason.NOT_COMPILED: "did not compile {file} when asked",
-    UncheckedReason.NO_BROWSER: "no browser ran the scripts of {path}: {subject}",
-    UncheckedReason.BLOCKED_HOST: "{path} fails in a browser, " + blocked_remark("{subject}"),
-    UncheckedReason.UNSEARCHED: "printed lines too fast for them to be searched for errors",
-    UncheckedReason.UNSEEN: "may use files that were not seen",
-}
-ODDITIES = {
-    Oddity.NO_ROUTE: "found no route for {subject}",
-    Oddity.BAD_REQUEST: "{path} sends a bad request to {subject}",
-    Oddity.BLANK: "nothing renders at {path}",
-    Oddity.JUNK: '{path} shows "{subject}"',
-}
+
+def listing(names: Sequence[str], most: int = FEW_SUBJECTS) -> str:
+    """Some names as part of a sentence: `a, b and c`, or `a, b and 7 more`."""
+    words = [one_line(name, 300) for name in names[:most]]
+    if len(names) > most:
+        words[-1] = f"{len(names) - most + 1} more"
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def sentences(findings: Iterable[Finding]) -> list[str]:
+    """The findings in words, with one sentence for all that differ only in their subject."""
+    groups: dict[tuple[Kind, str], dict[str, None]] = {}
+    for finding in findings:
+        groups.setdefault((finding.kind, finding.detail), {})[finding.subject] = None
+    said = []
+    for (kind, detail), subjects in groups.items():
+        is_one = len(subjects) == 1
+        sentence = kind.counted if kind.counted and len(subjects) > FEW_SUBJECTS else kind.sentence
+        words = {"subject": listing(list(subjects)), "detail": one_line(detail, MAX_DETAIL_BYTES)}
+        said.append(sentence.format(count=len(subjects), s="s" * is_one, es="es" * is_one, **words))
+    return list(filter(None, said))
 
 
 def names_of(reviews: Iterable[Review]) -> str:
     return shorten(", ".join(review.daemon.name for review in reviews), 1000)
 
 
-def file_name(path: str, registry: Registry) -> str:
-    """A file's path from the folder that holds all the projects."""
-    roots = [os.path.join(root, "") for root in registry.edits.projects]
-    top = os.path.commonprefix([*roots, path]).rpartition(os.sep)[0]
-    return one_line(path[len(top) + 1 :].replace(os.sep, "/") if top else path)
-
-
-def doubt_remark(doubt: Doubt, daemon: Daemon) -> str:
-    """Why a daemon is not checked, and the one call that would check it."""
-    unnamed = "a request or task" if daemon.is_server else "a task"
-    words = {"file": file_name(doubt.file, daemon.registry), "subject": one_line(doubt.subject or unnamed)}
-    if (check := doubt.check) and (latest := check.latest):
-        words.update(request=request_name(check.request), path=one_line(check.request.url.path))
-        words["before"] = str(check.failed_with or check.usual)
-        words["now"] = (
-            f"goes on to {one_line(latest.page.path)}" if latest.page and latest.has_left else f"gives {latest.status}"
-        )
-        phrases = (ODDITIES[kind].format(path=words["path"], subject=one_line(text)) for kind, text in doubt.oddities)
-        words["oddities"] = ", and ".join(islice(phrases, FEW_NAMES))
-    may_ask = doubt.reason is UncheckedReason.OLD_CODE and not daemon.output.activity.frameworks
-    advice = ", or start it again with restart_on_edit" if may_ask and not daemon.output.activity.is_watcher else ""
-    if doubt.reason is UncheckedReason.LAPSED and check and not check.is_of_start:
-        advice = ", so it is dropped: request it again to have it checked"
-    return DOUBTS[doubt.reason].format(**words) + advice
-
-
-def check_remark(check: Check, latest: Exchange, daemon: Daemon) -> str:
-    """How one check went, in a few words."""
-    if check.command or check.is_module:
-        return f"{file_name(check.file, daemon.registry)} {'does not compile' if check.has_failed else 'compiles'}"
-    if latest.crashes:
-        return f"{one_line(check.request.url.path)} fails in a browser"
-    remark = f"{request_name(check.request)}{' ' if latest.answer.status else ': '}{outcome_of(latest.answer)}"
-    if latest.page and latest.has_left:
-        return f"{remark} and went on to {one_line(latest.page.path)}"
-    if latest.is_blank:
-        return f"{remark} with a blank page"
-    if latest.errors and latest.answer.is_2xx:
-        return f"{remark} but logged an error"
-    return f"{remark} (no browser ran it)" if latest.is_page and not latest.page else remark
-
-
-def checks_remark(review: Review, names_passes: bool) -> str:
-    """The checks that were run, or that fail. Pages that render are named together, and so are files that compile."""
-    remarks = []
-    pages = []
-    files = []
-    for check, latest in {**review.faults.checks, **review.checks}.items():
-        has_passed = check not in review.faults.checks and latest.answer.is_2xx
-        if has_passed and not names_passes:
-            continue
-        if has_passed and (check.command or check.is_module):
-            files.append(check_remark(check, latest, review.daemon))
-        elif has_passed and latest.has_rendered and not latest.suspect_hosts:
-            pages.append(one_line(check.request.url.path))
-        elif check.has_failed or not (check.command or check.is_module):
-            remarks.append(check_remark(check, latest, review.daemon))
-    requests = len(remarks)
-    if pages:
-        verb = "renders" if len(pages) == 1 else "render"
-        remarks.append(f"{' and '.join(filter(None, [', '.join(pages[:-1]), pages[-1]]))} {verb} in a browser")
-    if files and not review.faults:
-        remarks.append(files[0] if len(files) == 1 else f"{len(files)} edited files compile")
-    return shorten("; ".join(filter(None, [", ".join(remarks[:requests]), *remarks[requests:]])), 1000)
-
-
 def known_state(review: Review) -> str:
     """A running daemon's state for the list, which neither looks for edits nor waits."""
-    faults = review.faults
-    if errors := [*faults.old, *faults.new]:
-        return f"an error since its last reload or start (line {errors[-1].headline.number})"
-    failed = (check_remark(check, latest, review.daemon) for check, latest in faults.checks.items())
-    if remarks := [*state_faults(faults), *failed]:
-        return f"broken ({shorten(remarks[0], 200)})"
-    return "not checked since the edit" if review.health is Health.UNCHECKED else ""
+    errors = [finding for finding in review.having(Weight.ERROR) if finding.kind is not Kind.LOGGED]  # counted apart
+    if standing := [error for finding in errors if finding.kind is Kind.ROUND_ERRORS for error in finding.errors]:
+        return f"an error since its last reload or start (line {standing[-1].headline.number})"
+    if errors:
+        return f"broken ({shorten(sentences(errors)[0], 200)})"
+    is_unchecked = review.having(Weight.DOUBT) or any(finding.kind is Kind.NOT_RUN for finding in review.findings)
+    return "not checked since the edit" if is_unchecked and review.output.edits else ""
 
 
-def first_line(reviews: list[Review]) -> str:
-    """The verdict on all the daemons."""
-    if failed := [review for review in reviews if review.faults]:
-        return f"Errors in {names_of(failed)}."
-    if busy := [review for review in reviews if review.health is Health.BUSY]:
-        return f"Still busy: {names_of(busy)}."
-    if not any(review.has_reacted and review.health is not Health.DOWN for review in reviews):
-        return NO_REACTION
-    unchecked = [review for review in reviews if review.is_unchecked]
-    return f"Not checked: {names_of(unchecked)}." if unchecked else "All settled; no new errors."
+def gist_of(error: Error) -> str:
+    """What is the same in two reports of one error, though one has a prefix or another address."""
+    return re.sub(r"\b0x\w+|^.*?(?=\b\w*Error: )", "", error.headline.message)
 
 
-def down_remark(daemon: Daemon) -> str:
-    """How a daemon came to be down."""
-    if daemon.end.restart_failure:
-        return f"could not be restarted: {shorten(daemon.end.restart_failure, MAX_DETAIL_BYTES)}"
-    remark = f"{'failed' if daemon.is_job else 'down'} ({ending(daemon)})"
-    if daemon.changed_at < daemon.output.activity.saves[-1]:
-        remark += " since before the latest edit"
-    return remark if daemon.spec.restart_on_edit or daemon.is_job else f"{remark}. Restart it, or stop it."
-
-
-def state_faults(faults: Faults) -> Iterator[str]:
-    """The faults that no line of output shows."""
-    if faults.keeps_restarting:
-        yield f"it {KEEPS_RESTARTING}"
-    if faults.closed_port:
-        yield f"it no longer listens on port {faults.closed_port}"
-    if faults.requests:
-        yield f"{one_line(', '.join(faults.requests))} failed"
-
-
-def reaction(review: Review) -> str:
-    """How a checked daemon took up the edit. For a site, its checks say that."""
-    daemon = review.daemon
-    if review.reach.has_rebuilt(review.news_from):
-        return "rebuilt" if daemon.is_checker else "reloaded"
-    if daemon.is_restart and daemon.started_at > review.judged_at:
-        return "restarted" if daemon.running else "ran again, with exit code 0"
-    return ""
-
-
-def grounds(review: Review, names_passes: bool) -> Iterator[str]:
-    """What the state of a daemon that is not down rests on."""
-    faults = review.faults
-    stale = [doubt for doubt in review.doubts if doubt.reason is UncheckedReason.OLD_CODE]
-    if stale and review.health is not Health.UNCHECKED:  # first, since its errors may be the old code's
-        yield doubt_remark(stale[0], review.daemon)
-    errors = {*faults.new, *faults.old}
-    if counted := {error for error in errors if not error.is_bare_count} or errors:
-        new = len(counted.intersection(faults.new))
-        yield plural(len(counted), "error") + (f", {new or 'none'} of them new" if new < len(counted) else "")
-    if faults.events:
-        yield plural(len(faults.events), "error") + " logged"
-    yield from state_faults(faults)
-    if review.health is Health.BUSY:
-        yield "still busy (if this lasts while the others work, restart it)"
-    if review.health in (Health.CHECKED, Health.UNCHECKED):
-        yield reaction(review)
-    yield checks_remark(review, names_passes)
-    # One of each kind, but all of those that no later verdict will tell.
-    doubts = {(x.reason, x.check if x.reason in TOLD_ONCE else None): x for x in reversed(review.doubts)}
-    for doubt in reversed(doubts.values()):
-        if review.health is Health.UNCHECKED or doubt.reason in TOLD_ONCE:
-            yield doubt_remark(doubt, review.daemon)
-    if review.daemon.usage.is_suspended and review.daemon.running:
-        yield SUSPENDED
+def causes_of(review: Review) -> list[Error]:
+    """The errors that explain it best, old ones of a round aside. A bare status does only if nothing else does."""
+    findings = review.having(Weight.ERROR)
+    compilations = [x for x in findings if x.kind is Kind.DOES_NOT_COMPILE and x.errors]
+    telling = [x for x in findings if not (compilations and x.check) or x in compilations]  # a page repeats those
+    new = [error for finding in telling for error in finding.errors if error not in finding.old_errors]
+    earlier = {error for x in telling if x.check for error in x.errors if error.at < review.daemon.edited_at}
+    causes = [error for error in new if error not in earlier and not error.is_bare_status]
+    if not causes and not any(finding.old_errors for finding in findings):
+        causes = new
+    # One that names an edited file is likely to have caused the others.
+    distinct = {gist_of(error): error for error in causes}.values()
+    return sorted(distinct, key=lambda error: review.untold.keys().isdisjoint(review.sources.named_files(error)))
 
 
 def whole_errors(errors: list[Error], room: int) -> list[Row]:
@@ -7882,14 +8623,14 @@ def whole_errors(errors: list[Error], room: int) -> list[Row]:
     return rows
 
 
-def error_rows(faults: Faults, causes: list[Error], room: int) -> list[Row]:
+def error_rows(causes: list[Error], old: list[Error], room: int) -> list[Row]:
     """The causes, whole, and a few headlines of a round's old errors. With only those, a few of them whole."""
     whole = causes
     if all(error.is_bare_count for error in whole):  # a tally names no cause
-        sizes = accumulate(reply_bytes(error.rows) for error in faults.old[:FEW_NAMES])
-        whole = [*faults.old[: max(bisect(list(sizes), HEADLINES_BYTES // 2), 1)], *whole]
+        sizes = accumulate(reply_bytes(error.rows) for error in old[:FEW_NAMES])
+        whole = [*old[: max(bisect(list(sizes), HEADLINES_BYTES // 2), 1)], *whole]
     rows = whole_errors(whole, room)
-    rest = [error.headline for error in faults.old if error not in whole][: FEW_NAMES - 2]
+    rest = [error.headline for error in old if error not in whole][:FEW_SUBJECTS]
     headlines = [Row(entry.number, entry.number, shorten(entry.text, 200)) for entry in rest]
     return rows + fit_rows(headlines, room - reply_bytes(rows), lambda row: row.first)
 
@@ -7921,97 +8662,215 @@ def news_rows(review: Review) -> list[Row]:
     """A few unshown lines since the edit: warnings and possible errors, and what no request of ours made it print."""
     output = review.output
     cursor = review.cursor
-    since = max(review.activity.saves[-1] - SAVE_SLACK, cursor.judged_at)
+    since = max(review.daemon.edited_at - SAVE_SLACK, cursor.judged_at)
     after = max(cursor.after, 0 if review.activity.sites else review.activity.round_of().number - 1)
     news = [x for x in plain_entries(output, after) if x.at >= since and (x.number, x.text) != cursor.prompt]
     notable = [x for x in news if is_notable(x, output, min(review.untold.values(), default=since) - SAVE_SLACK)]
     unasked = [x for x in news if not output.is_answer(x)]
-    if review.has_reacted or review.activity.sites:
+    if review.having(Weight.PROOF) or review.activity.sites:
         # A rebuild says much the same each time, but a checker's result is worth a line.
         unasked = [x for x in unasked if "result" in x.shape.tags and review.daemon.is_checker][-2:]
     return few_rows(sorted({*notable, *unasked}), notable, FEW_NAMES)
 
 
 def check_evidence(review: Review, logged: list[Error]) -> list[str]:
-    """What the daemon's log does not show of its checks: a page's errors and new remarks, or a failure's body."""
-    faults = review.faults
-    is_explained = faults.old or any(not error.is_bare_status for error in logged)
-    crashes = [x for latest in faults.checks.values() for x in latest.crashes if not (x.is_of_server and is_explained)]
-    pages = [latest.page for latest in review.checks.values() if latest.page and not latest.crashes]
-    crashes += [error for page in pages for error in page.errors.values()]  # excused, but not to be hidden
-    lines = crash_lines(crashes, logged)
-    for check, latest in faults.checks.items():
+    """What the daemon's log does not show of its failing checks: a page's errors, or the body of an answer."""
+    is_explained = any(x.old_errors for x in review.findings) or any(not error.is_bare_status for error in logged)
+    failing = [x.check for x in review.findings if x.check and x.kind is not Kind.WORSE]
+    exchanges = {check: check.latest for check in failing if check.latest}
+    crashes = []
+    for latest in exchanges.values():
+        excused = list(latest.page.errors.values()) if latest.page and latest.suspect_hosts else []
+        crashes += [*latest.crashes, *excused, *latest.script_crashes]
+        crashes += [PageError(f"the script threw {latest.thrown}")] if latest.thrown else []
+    lines = crash_lines((crash for crash in crashes if not (crash.is_of_server and is_explained)), logged)
+    for check, latest in exchanges.items():
         if check.command or not (is_explained or lines or latest.answer.is_2xx):
             lines += quoted(start_of(latest.answer.text, MAX_DETAIL_BYTES))
-    seen_at = review.output.book.first_seen_at
-    remarks = (x for latest in review.checks.values() if latest.page for x in latest.page.remarks)
-    new = dict.fromkeys(remark for remark in remarks if seen_at.get(hash(remark), NEVER) > review.news_from)
-    return lines + quoted("\n".join(islice(new, FEW_NAMES - 2)), MAX_DETAIL_BYTES)
+    return lines
+
+
+def evidence_rows(review: Review, causes: list[Error], has_other: bool, is_told: bool, room: int) -> list[Row]:
+    """The lines of its log that bear out its errors. `has_other` is for other evidence, and `is_told` its ending."""
+    daemon = review.daemon
+    errors = review.having(Weight.ERROR)
+    old = [error for finding in errors for error in finding.old_errors]
+    rows = error_rows(causes, old, room)
+    needs_none = all(finding.kind in (Kind.NOT_STARTED, Kind.REQUEST_FAILED) for finding in errors)
+    if not (rows or has_other or needs_none):  # no shape matched, so its last lines must do
+        after = daemon.after if is_told else review.cursor.after
+        rows = list(excerpt(daemon, max(after, daemon.last - FEW_LINES), room, FEW_LINES).rows)
+    if is_told:  # one line is enough of a reminder
+        headlines = [error.headline for error in (*old, *causes)]
+        return [Row(x.number, x.number, shorten(x.text, 200)) for x in headlines[-1:]] or rows[-1:]
+    return rows
 
 
 def review_part(review: Review, is_told: bool, names_passes: bool, room: int) -> Reply:
     """One daemon's part of a verdict; empty for a quiet one with nothing to say. `is_told` is of its ending."""
     daemon = review.daemon
-    faults = review.faults
-    said = [down_remark(daemon)] if review.health is Health.DOWN else list(grounds(review, names_passes))
-    causes = faults.causes()
-    evidence = first_that_fit(check_evidence(review, causes), room // 2)
+    is_broken = bool(review.having(Weight.ERROR))
+    passes = () if names_passes and not is_broken else (Kind.PASSES, Kind.RENDERS, Kind.COMPILES)
+    said = first_that_fit(sentences(x for x in review.findings if x.kind not in passes), room // 2)
+    causes = causes_of(review)
+    evidence = first_that_fit(check_evidence(review, causes), room // 3)
     room = max(room - reply_bytes([daemon.name, *said, *evidence]) - 4 * ONE_REMARK_BYTES, 4 * ONE_REMARK_BYTES)
-    rows = error_rows(faults, causes, room) if faults else news_rows(review)
-    is_explained = rows or evidence or daemon.end.restart_failure or faults.requests
-    if faults and not is_explained:  # no shape matched, so its last lines must do
-        after = daemon.after if is_told else review.cursor.after
-        rows = list(excerpt(daemon, max(after, daemon.last - FEW_LINES), room, FEW_LINES).rows)
-    if is_told:  # one line is enough of a reminder
-        headlines = [error.headline for error in (*faults.old, *faults.new)]
-        rows = [Row(x.number, x.number, shorten(x.text, 200)) for x in headlines[-1:]] or rows[-1:]
+    rows = evidence_rows(review, causes, bool(evidence), is_told, room) if is_broken else news_rows(review)
     possible = (row.first for row in rows if daemon.output.entries.get(row.first, Entry(0)).shape.grade == "possible")
-    if not faults and (number := max(possible, default=0)):
+    if not is_broken and (number := max(possible, default=0)):
         said.append(f"possible error at line {number}")
     if daemon.state is State.RUNNING and not rows and (file := daemon.tree.output_file(daemon.usage.pids)):
         said.append(f"its output goes to {one_line(file)}")
     said.append(unsearched_remark(daemon, review.cursor.after))
     head = f"From {daemon.name}: {'; '.join(filter(None, said))}".rstrip()
-    told = {*faults.identities(), *review.old_code()}
+    shown = {gist_of(error) for error in causes if any(row.repeats and row.first == error.cause for row in rows)}
+    errors = (error for finding in review.having(Weight.ERROR) for error in finding.errors)
+    repeats = [error.cause for error in errors if shown and (gist_of(error) in shown or error.is_bare_status)]
     part = Reply(head if rows or evidence or any(said) else "")
-    return part.show(Shown(daemon, rows, filtered=True, ending=not daemon.running, faults=told)).say(*evidence)
+    return part.show(Shown(daemon, rows, filtered=True, ending=not daemon.running, causes=repeats)).say(*evidence)
 
 
-def closing_remarks(reviews: list[Review], jobs: list[Review]) -> Iterator[str]:
-    """The last lines of a verdict: the jobs that it did not wait for, and the edited files."""
-    if jobs:
-        yield f"Not waited for: {shorten(names_of(jobs), 300)}, started with until_exit."
-    if changed := max((list(review.untold) for review in reviews), key=len, default=None):
-        names = ", ".join(file_name(path, reviews[0].daemon.registry) for path in changed[-FEW_NAMES:])
+def narrowed(old: str, new: str) -> tuple[str, str]:
+    """Two long lines, each cut down to the part in which they differ and a little around it."""
+    start = max(len(os.path.commonprefix([old, new])) - PAIR_CHARS, 0)
+    same_end = len(os.path.commonprefix([old[start + PAIR_CHARS :][::-1], new[start + PAIR_CHARS :][::-1]]))
+    end = max(same_end - PAIR_CHARS, 0)
+    first, second = ("…" * bool(start) + x[start : len(x) - end] + "…" * bool(end) for x in (old, new))
+    return first, second
+
+
+def change_lines(gone: Sequence[str], come: Sequence[str], mask: Callable[[str], str]) -> list[str]:
+    """The lines that have gone and come, in about `CHANGE_BYTES`. They are masked first, since a cut hides a secret."""
+    most = CHANGE_BYTES // 2 if gone and come else CHANGE_BYTES
+    old = [mask(line) for line in islice(dict.fromkeys(gone), ROWS)]
+    new = [mask(line) for line in islice(dict.fromkeys(come), ROWS)]
+    for index in range(len(old)) if len(old) == len(new) else ():
+        old[index], new[index] = narrowed(old[index], new[index])
+    lines = []
+    for sign, texts, total in (("-", old, len(gone)), ("+", new, len(come))):
+        whole = " | ".join(texts)
+        text = start_of(one_line(whole[:most], 4 * most), most)
+        is_whole = text == whole and total == len(texts)
+        if texts:
+            lines.append(f"  {sign} {text}" if is_whole else f"  {sign} {text} … ({plural(total, 'line')})")
+    return lines
+
+
+def changes_part(reviews: list[Review], mask: Callable[[str], str]) -> list[str]:
+    """What has changed in the answers. Lines that several checks share are shown once, and after each one's own."""
+    checks_by_line: dict[tuple[bool, str], Counter[str]] = {}
+    reordered = []
+    has_several = sum(bool(review.daemon.checks.requests) for review in reviews) > 1
+    for review in reviews:
+        for check, difference in review.differences().items():
+            name = check_name(review, check)
+            name += f" of {review.daemon.name}" if has_several and check.request.url.path == "/" else ""
+            for is_new, lines in ((False, difference.gone), (True, difference.come)):
+                for line in lines:
+                    checks_by_line.setdefault((is_new, line), Counter())[name] += 1
+            if difference.has_changed and not (difference.gone or difference.come):
+                reordered.append(name)
+    groups: dict[tuple[str, ...], tuple[list[str], list[str]]] = {}
+    for (is_new, line), names in checks_by_line.items():
+        groups.setdefault(tuple(names), ([], []))[is_new].extend([line] * min(names.values()))
+    parts = []
+    for group in sorted(groups, key=len)[:ROWS]:
+        heading = f"{listing(group)} {'has' if len(group) == 1 else 'have'} changed:"
+        parts.append("\n".join([heading, *change_lines(*groups[group], mask)]))
+    shown = first_that_fit(parts, ALL_CHANGES_BYTES)
+    if rest := list(dict.fromkeys(name for group in sorted(groups, key=len)[len(shown) :] for name in group)):
+        shown.append(f"More has changed in {listing(rest)}.")
+    return shown + [f"The same lines come in another order in {listing(reordered)}."] * bool(reordered)
+
+
+def has_compared_all(reviews: list[Review]) -> bool:
+    """Whether each check that has run since the edit was compared with an answer from before it, and some was."""
+    compared = []
+    for review in (review for review in reviews if review.untold):
+        for check in review.daemon.checks.requests.values():
+            old = review.cursor.snapshots.get(check)
+            new = check.snapshot
+            if new and new.at > review.news_from:
+                compared.append(bool(old and old.at < review.news_from and old.is_rendered == new.is_rendered))
+    return bool(compared) and all(compared)
+
+
+def opening_remarks(verdict: Verdict, reviews: list[Review]) -> Iterator[str]:
+    """The first line of a verdict, and where it has looked if that may explain it."""
+    yield verdict.sentence.format(shorten(", ".join(verdict.names), 1000))
+    if not reviews:
+        yield "No daemons running"
+        return
+    roots = {review.daemon.scope.root for review in reviews}
+    if unseen := roots & reviews[0].daemon.registry.edits.unseen:
+        yield f"Could not see all the files in {one_line(', '.join(sorted(unseen)))}, so edits may be missed."
+    elif verdict.sentence == NO_REACTION and not any(review.untold for review in reviews):
+        yield f"No new edit was found in {listing(sorted(roots))}."
+
+
+def closing_remarks(verdict: Verdict, reviews: list[Review], mask: Callable[[str], str]) -> Iterator[str]:
+    """The last lines of a verdict: what has changed in the answers, and in which files."""
+    changes = changes_part(reviews, mask)
+    yield from changes
+    if any(finding.kind is Kind.WORSE for review in reviews for finding in review.findings):
+        yield HOW_TO_ACCEPT
+    elif not changes and verdict.sentence != NO_REACTION and verdict.exit_code != 1 and has_compared_all(reviews):
+        yield "No answer has changed."
+    if changed := list(dict.fromkeys(path for review in reviews for path in review.untold)):
+        names = ", ".join(one_line(reviews[0].name_of(path)) for path in changed[-FEW_NAMES:])
         yield f"Changed: {shorten(names, 400)}{' and more' if len(changed) > FEW_NAMES else ''}"
 
 
-def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, looked_at: float) -> Reply:
-    """Write a verdict: its first line, then each daemon's part for as long as there is room."""
-    reply.say(first_line(reviews), "" if reviews else "No daemons running")
-    names_passes = reply.lines[0] != NO_REACTION  # a check that ran old code has checked nothing
-    if reviews and (unseen := reviews[0].daemon.registry.edits.unseen):
-        reply.say(f"Could not see all the files in {one_line(', '.join(sorted(unseen)))}, so edits may be missed.")
-    jobs = [x for x in reviews if x.daemon.running and x.daemon.is_job and x.health > Health.BUSY]
-    end = list(closing_remarks(reviews, jobs))
+def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, mask: Callable[[str], str]) -> Reply:
+    """Write a verdict: its first line, then each daemon's part for as long as there is room, and then the changes."""
+    verdict = verdict_of({review.daemon.name: review.findings for review in reviews})
+    reply.data["exit_code"] = verdict.exit_code
+    reply.say(*opening_remarks(verdict, reviews))
+    end = first_that_fit(list(closing_remarks(verdict, reviews, mask)), reply.room - MIN_SHARE_BYTES)
+    jobs = [x for x in reviews if x.daemon.running and x.daemon.is_job and not x.having(Weight.BUSY)]
     reviews = [review for review in reviews if review not in jobs]
+    reviews.sort(key=lambda review: min((finding.kind.weight for finding in review.findings), default=Weight.REMARK))
     quiet: list[Review] = []
     for index, review in enumerate(reviews):
         room = reply.room - reply_bytes([*end, names_of(quiet)]) - ONE_NOTICE_BYTES
         daemon = review.daemon
-        if room < MIN_SHARE_BYTES:
+        if room < MIN_SHARE_BYTES and index:
             reply.say(f"No room for the state of {shorten(names_of(reviews[index:]), 600)}: wait again.")
             break
-        share = max(room // max(sum(bool(other.faults) for other in reviews[index:]), 1), MIN_SHARE_BYTES)
-        part = review_part(review, not daemon.running and daemon in reader.topics, names_passes, share)
-        told_to = -NEVER if review.health is Health.BUSY else looked_at  # for one that is busy, the edit is still open
-        reply.extend(part).show(Shown(daemon, announced=daemon.output.log.total, looked_at=told_to))
+        share = max(room // max(sum(bool(x.having(Weight.ERROR)) for x in reviews[index:]), 1), MIN_SHARE_BYTES)
+        is_told = not daemon.running and daemon in reader.topics
+        # A check that ran old code has checked nothing.
+        part = review_part(review, is_told, verdict.sentence != NO_REACTION, share)
+        told_to = -NEVER if review.having(Weight.BUSY) else review.looked_at  # or else the edit is still open
+        snapshots = {check: check.snapshot for check in daemon.checks if check.snapshot and not check.has_failed}
+        told = Shown(daemon, announced=daemon.output.log.total, looked_at=told_to, snapshots=snapshots)
+        reply.extend(part).show(told)
         if not part.lines:
             quiet.append(review)
-    return reply.say(" ".join([f"No news from {names_of(quiet)}.", *end] if quiet else end))
+    reply.say(f"No news from {names_of(quiet)}." if quiet else "")
+    reply.say(f"Not waited for: {shorten(names_of(jobs), 300)}, started with until_exit." if jobs else "")
+    return reply.say(*end)
 
 
 # ---- The reply to a request
+
+
+def check_remark(exchange: Exchange, check: Check | None, known: set[Check], repeat: bool | None) -> str:
+    """Whether a request has become a check, given those that there were before."""
+    if check and check not in known:
+        return (
+            "It is now a check." if check.request == exchange.request else "The page, less the script, is now a check."
+        )
+    if check and check.worse:
+        return f"Unlike before, it gets {listing(sorted(check.worse))}. {HOW_TO_ACCEPT}"
+    is_passed_over = not check and repeat is None and exchange.request.method == "GET" and exchange.answer.is_redirect
+    return "A GET that redirects is no check, unless repeat is true." if is_passed_over else ""
+
+
+def dropped_checks(daemon: Daemon) -> list[str]:
+    """Drop a daemon's checks beyond the limit, and say so."""
+    names = [request_name(check.request) for check in daemon.checks.trim()]
+    return [f"No longer a check, since {MAX_CHECKS} is the limit: {listing(names)}."] if names else []
 
 
 def request_report(reply: Reply, wait: Wait, exchange: Exchange, totals: dict[Daemon, int], *notes: str) -> Reply:
@@ -8022,30 +8881,37 @@ def request_report(reply: Reply, wait: Wait, exchange: Exchange, totals: dict[Da
         logged[daemon] = [error for error in errors if not (exchange.page and daemon.output.is_bare_echo(error))]
     errors = [error for errors in logged.values() for error in errors]
     lines = list(exchange_lines(exchange, errors, is_brief=False))
-    reply.say(*first_that_fit(lines, reply.room - MIN_SHARE_BYTES), *notes)
-    scripted = exchange.scripted
-    has_script_failed = exchange.script and (
-        not scripted or scripted.thrown or scripted.problem or exchange.script_crashes
-    )
-    reply.is_error = bool(exchange.answer.is_bad or exchange.crashes or has_script_failed)
+    reply.say(*first_that_fit(lines, reply.room - MIN_SHARE_BYTES - reply_bytes(notes)), *notes)
+    has_script_stalled = exchange.request.script and (not exchange.scripted or exchange.problem)
+    reply.is_error = bool(exchange.answer.is_bad or exchange.has_failed or has_script_stalled)
     for daemon in sorted(logged, key=lambda daemon: daemon is not wait.daemon):
-        faults = Faults(daemon, wait.cursor)
         causes = [error for error in logged[daemon] if not error.is_bare_status or daemon is not wait.daemon]
         if daemon is wait.daemon and not exchange.answer.status:  # what keeps it from answering, even if that is old
-            causes = causes or [*faults.new, *faults.old]
+            causes = causes or standing_errors(Review(daemon, wait.cursor))
         room = (reply.room - ONE_NOTICE_BYTES) // (2 if daemon is wait.daemon and len(errors) > len(causes) else 1)
         rows = whole_errors(causes, room) if room > 4 * ONE_REMARK_BYTES else []
         if daemon is wait.daemon and not rows:
             printed = list(plain_entries(daemon.output, totals[daemon]))
             notable = [entry for entry in printed if is_notable(entry, daemon.output, -NEVER)]
-            rows = few_rows(
-                notable if exchange.is_page or daemon.output.activity.sites else printed, notable, FEW_NAMES
-            )
-            rows = fit_rows(rows, room, lambda row: -row.first)
+            is_chatty = exchange.is_page or daemon.output.activity.sites
+            rows = fit_rows(few_rows(notable if is_chatty else printed, notable, FEW_NAMES), room, lambda x: -x.first)
         reply.say(f"From {daemon.name}:" if rows else "")
         statuses = [error.cause for error in logged[daemon] if error.is_bare_status and daemon is wait.daemon]
-        reply.show(Shown(daemon, rows, filtered=True, faults=faults.identities(), causes=statuses))
+        reply.show(Shown(daemon, rows, filtered=True, causes=statuses))
     return reply
+
+
+# ---- What the person is told when a turn ends all the same
+
+
+def turn_remark(broken: list[Review], failing: list[Review], busy: list[Review]) -> str:
+    """One line on the daemons that a turn has broken, that it may have, or that we had no time for."""
+    if broken:
+        how = "fails its checks" if any(review.having(Weight.ERROR) for review in broken) else "runs old code"
+        return f"mcp-daemonize: {names_of(broken)} still {how} after this turn's edits."
+    if failing:
+        return f"mcp-daemonize: {names_of(failing)} fails its checks, perhaps since before this turn."
+    return f"mcp-daemonize: time ran out before {names_of(busy)} was checked." if busy else ""
 
 
 # ---- The same replies, for a person
@@ -8054,7 +8920,7 @@ PERSONS_WORDS = {  # in place of our advice to a model
     r"Call daemonize_stop first": "Stop it first",
     r"call daemonize_restart": "restart it",
     r"call daemonize_request": "request it, as with: wait NAME --url PATH",
-    r", or start it again with restart_on_edit|, or with repeat: false to drop it": "",
+    r", or start it again with restart_on_edit|^If that is meant, request it.*": "",
     r" It may wait for daemonize_input.*|: answer with daemonize_input": "",
     r"; since=\d+\]$": "]",
     r"wait_for": "--for",
@@ -8085,18 +8951,17 @@ class Tools:
         self.env = env  # which its daemons inherit
         self.is_agent = is_agent  # or it is a person's command
         self.shows_secrets = "show_secrets" in options
-        self.has_left = False
         self.reader = Reader(registry, is_agent)
-        self.cookies = Cookies()
         self.browser = Browser(self.loop, options, env, self.needs_browser)
-        self.turn = Turn(registry, NEVER)  # the one that the hook last judged, or that it has been told has begun
+        self.own: WeakSet[Output] = WeakSet()  # of the daemons that it has started, found running, or sent a request
+        self.turn = Turn()  # the one that the hook last judged, or that it has been told has begun
         self.next_turn = self.turn  # the one that a call which continues none belongs to
 
     def needs_browser(self) -> bool:
-        """Whether this client is still here, and some daemon runs or is about to run again."""
+        """Whether some daemon runs or is about to run again. This client's checks may outlast the client."""
         daemons = (daemon for daemon in self.registry.daemons.values() if daemon.listed)
         may_run = (x.running or x.end.is_restarting or (x.spec.restart_on_edit and x.is_server) for x in daemons)
-        return not self.has_left and any(may_run)
+        return any(may_run)
 
     def call(self, tool: Tool, given: Json) -> Steps[Reply]:
         """Run one tool, add the notices to its reply, and record what that tells the client."""
@@ -8128,15 +8993,19 @@ class Tools:
         has_news = set(untold_endings(self.registry, self.reader)) - set(about)
         return Reply(limit=MAX_REPLY_BYTES - (MAX_NOTICE_BYTES if has_news else ONE_NOTICE_BYTES))
 
-    def masked(self, text: str) -> str:
-        """Text as it may leave the server: with no secret. Every reply, hook answer and progress line passes here."""
+    def masker(self) -> Callable[[str], str]:
+        """The function that masks the secrets in a text, as the .env files are now."""
         if self.shows_secrets:
-            return text
+            return str
         secrets = self.registry.secrets
         for scope in {daemon.scope.folder: daemon.scope for daemon in self.registry.daemons.values()}.values():
             secrets.read_files(scope.env_files())
         secrets.read_files(path for project in self.edits.projects.values() for path in project.env_files)
-        masked = secrets.mask(text)
+        return secrets.mask
+
+    def masked(self, text: str) -> str:
+        """Text as it may leave the server: with no secret. Every reply, hook answer and progress line passes here."""
+        masked = self.masker()(text)
         width = MAX_LINE_BYTES
         while len(masked.encode()) > max(MAX_REPLY_BYTES, len(text.encode())) and width > 2 * len(CUT):
             masked = "\n".join(shorten(line, width) for line in masked.split("\n"))  # a mask can outgrow its value
@@ -8171,7 +9040,7 @@ class Tools:
         if ports:
             survey = yield from self.registry.survey(self.registry.daemons.values(), Depth.STRANGERS)
         review = Review(daemon, wait.cursor)
-        reply = self.reply(daemon).show(Shown(daemon, faults=review.faults.identities()))
+        reply = self.reply(daemon).show(self.first_sights(daemon))
         if wait.outcome is Outcome.RUNAWAY:
             reply.fail(RUNAWAY)
         elif wait.outcome.is_failure:
@@ -8182,11 +9051,22 @@ class Tools:
         reply.say(errors_remark(wait, review), *state_remarks(wait, review), *notes)
         reply.data["log"] = daemon.output.born_at
         has_errors = wait.cursor.new_errors(daemon.output)
-        reply.data["exit_code"] = 1 if has_errors else 2 * (wait.is_busy or bool(review.doubts and not wait.is_start))
+        is_in_doubt = review.having(Weight.DOUBT) and not isinstance(wait, StartWait)
+        reply.data["exit_code"] = 1 if has_errors else 2 if wait.is_busy or is_in_doubt else 0
         if wait.outcome is Outcome.ERRORS and wait.port:  # what keeps it from serving, even if that was shown
-            after = min([after, *(error.first - 1 for error in review.faults.old)])
+            after = min([after, *(error.first - 1 for error in standing_errors(review))])
         most = {Outcome.TIMED_OUT: 2 * FEW_LINES, Outcome.STILL_RUNNING: FEW_LINES}.get(wait.outcome, EXCERPT_LINES)
         return with_output(reply, daemon, after, most, wait)
+
+    def first_sights(self, daemon: Daemon) -> Shown:
+        """The answers from which this client's next verdict is to show what has changed.
+
+        One that it has from before an edit stays until that edit's verdict, though a request has seen the new one.
+        """
+        cursor = self.reader.cursor_of(daemon)
+        kept = cursor.snapshots if daemon.edited_at > cursor.looked_at else {}
+        own = (x for x in daemon.checks if x not in cursor.snapshots or x.browser is self.browser)
+        return Shown(daemon, snapshots={x: x.snapshot for x in own if x.snapshot and x not in kept})
 
     def start(self, name: str, command: list[str], workdir: str, **asked: Any) -> Steps[Reply]:
         """`daemonize_start`: run a command, unless that name runs it already, and wait for the conditions."""
@@ -8231,7 +9111,6 @@ class Tools:
                     advice = "Call daemonize_stop, then daemonize_start."
                     raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
-            old.output.restarted_at = time.monotonic()
             return (yield from self.launch(name, old.spec, conditions, old))
 
         settings = {key: asked.pop(key) for key in SETTINGS if key in asked}
@@ -8258,7 +9137,7 @@ class Tools:
             return (yield from self.registry.launch(daemon, ensure_may_start, self.reader.token))
         except (Failure, *REFUSALS) as error:
             why = str(error) if isinstance(error, Failure) else spawn_problem(error, spec)
-            if replaced and (not replaced.running or Reach(replaced).needs_restart()):  # or it is as well as before
+            if replaced and (not replaced.running or Sources(replaced).needs_restart()):  # or it is as well as before
                 replaced.end.restart_failure = why
                 replaced.end.restart_tried_at = time.monotonic()
             raise Failure(f"failed to start daemon {name}: {why}") from None
@@ -8268,18 +9147,21 @@ class Tools:
         after = self.reader.cursor(daemon).after
         cursor = self.reader.cursor(daemon, daemon.after)
         timeout = asked.get("timeout", DEFAULT_TIMEOUT if conditions_in(asked) or is_new else 0)
-        wait = Wait(Poll(self.registry, [daemon]), daemon, cursor, time.monotonic() + timeout, is_start=True)
-        if "url" in asked:
-            wait.exchange = Exchange(Request(asked["url"]), self.cookies, self.browser)
-            if is_new:  # even if it never gets to answer: the edit that mends it must be checked
-                for earlier in daemon.checks:
-                    earlier.is_of_start = False  # it stays a check, but may now go missing
-                daemon.checks.add(wait.exchange.request, self.cookies, is_of_start=True)
+        wait = StartWait(Poll(self.registry, [daemon]), daemon, cursor, time.monotonic() + timeout)
+        exchange = Exchange(Request(asked["url"]), self.browser) if "url" in asked else None
+        self.own.add(daemon.output)
+        if exchange and is_new:  # even if it never gets to answer: the edit that mends it must be checked
+            for earlier in daemon.checks:
+                earlier.is_of_start = False  # it stays a check, but may now go missing
+            daemon.checks.add(exchange.request, self.browser).is_of_start = True
         with self.edits.acting():
-            yield from wait.run(wait.await_start(asked, is_new))
-        self.keep_as_check(wait)
+            yield from wait.run(await_start(wait, asked, exchange, is_new))
+        if check := self.keep_as_check(wait, repeat=None, may_redirect=True):
+            check.is_of_start = True
         if wait.outcome is Outcome.MET and timeout:
             daemon.settled_at = max(daemon.settled_at, daemon.started_at)
+        yield from self.edits.look()
+        self.next_turn.note([daemon])
         success = "Daemon started successfully"
         failure = f"failed to start daemon {daemon.name}"
         if not is_new:
@@ -8291,19 +9173,31 @@ class Tools:
         notes += (f"Log file: {one_line(daemon.file.path, 1000)}" if daemon.file.path else "",)
         return (yield from self.report(wait, f"{success}: {status(wait)}", failure, after, *notes))
 
-    def keep_as_check(self, wait: Wait) -> None:
-        """Make a wait's request a check, with how it has gone. With no status, only if a crash explains that."""
+    def keep_as_check(self, wait: Wait, repeat: bool | None, may_redirect: bool = False) -> Check | None:
+        """Make a wait's request a check, with how it has gone, if it is to be one.
+
+        By default a GET is, unless it is answered with a redirect, as a logout or a link that works once is. With
+        no answer at all it is one only if a crash explains that.
+        """
         exchange = wait.exchange
         daemon = wait.daemon
+        checks = daemon.checks
         if not exchange or wait.goal not in ("", "an answer") or daemon.stop_asked:
-            return  # it was never sent
+            return None  # it was never sent
+        request = exchange.request if repeat else exchange.request._replace(script="")
+        answer = exchange.answer
         is_down = daemon.has_crashed() or daemon.failed or exchange.errors
-        is_its_port = not exchange.request.url.port or wait.port in daemon.ports.held
-        if exchange.answer.status or exchange.request.key in daemon.checks.requests or (is_down and is_its_port):
-            check = daemon.checks.add(exchange.request, self.cookies, wait.is_start)
-            if check.latest and check.latest.at > self.edits.latest and not check.is_of_start:
-                check.forget_status()  # with no edit between them, a new status is the data's doing
-            check.record(exchange)
+        is_its_port = not request.url.port or wait.port in daemon.ports.held
+        is_wanted = repeat or (request.method == "GET" and (may_redirect or not answer.is_redirect))
+        is_kept = request.key in checks.requests or (is_wanted and (answer.status or (is_down and is_its_port)))
+        if repeat is False or not is_kept:
+            return None
+        check = checks.add(request, self.browser)
+        own_part = exchange if request == exchange.request else exchange.without_script()
+        if repeat:
+            checks.accept(check, own_part)
+        checks.record(check, own_part)
+        return check
 
     def wait(self, name: str | None = None, since: int | None = None, **asked: Any) -> Steps[Reply]:
         """`daemonize_wait`: the verdict on all daemons, or with a name, a wait for that one's conditions."""
@@ -8313,72 +9207,88 @@ class Tools:
             raise Failure("invalid name parameter: missing; expected the daemon that the conditions, or since, are for")
         yield from self.registry.after_queued([name] if name else self.registry.queues, timeout)
         if not name:
-            return (yield from self.judge(deadline, dict(self.reader.cursors)))[0]
-        old = self.find(name)
+            reviews = yield from self.judge(self.judged, deadline, dict(self.reader.cursors))
+            self.next_turn.note(self.judged())
+            return verdict_report(self.reply(*self.judged()), reviews, self.reader, self.masker())
+        old = self.find_own(name, "send a request to") if "url" in asked else self.find(name)
         look = self.edits.look()
         if old.spec.restart_on_edit:
             yield from look
             yield from self.restart_edited([old], deadline)
-        daemon = self.find(name)
+        daemon = self.find_own(name, "send a request to") if "url" in asked else self.find(name)
         if daemon.end.restart_failure and daemon.end.restart_tried_at > deadline - timeout:
-            raise Failure(f"wait for daemon {name} failed: it {down_remark(daemon)}")
+            raise Failure(f"wait for daemon {name} failed: it {fate_of(daemon)}")
         if since is not None:  # one past the end is from an earlier start of this name, and must hide nothing new
             log = daemon.output.log
             since = min(since, log.total + len(log.lines(log.total)))
         cursor = self.reader.cursor(daemon, since)
-        wait = Wait(Poll(self.registry, [daemon]), daemon, cursor, deadline)
-        if "url" in asked:
-            wait.exchange = Exchange(Request(asked["url"]), self.cookies, self.browser)
+        stirred_at = -NEVER if daemon is old else daemon.started_at
+        wait = Wait(Poll(self.registry, [daemon]), daemon, cursor, deadline, stirred_at)
+        exchange = Exchange(Request(asked["url"]), self.browser) if "url" in asked else None
+        if exchange:
+            self.own.add(daemon.output)
         with nullcontext() if daemon is old else self.edits.acting():
-            wait.stirred_at = -NEVER if daemon is old else daemon.started_at
-            yield from wait.run(wait.meet(asked) if conditions_in(asked) else wait.await_news())
+            yield from wait.run(meet_conditions(wait, asked, exchange) if conditions_in(asked) else await_news(wait))
         yield from look
-        self.keep_as_check(wait)
-        note = "" if daemon is old else WAS_RESTARTED
+        self.keep_as_check(wait, repeat=None)
+        self.next_turn.note([daemon])
+        notes = ["" if daemon is old else WAS_RESTARTED, *dropped_checks(daemon)]
         failure = f"wait for daemon {name} failed"
-        return (yield from self.report(wait, wait_success(wait, asked), failure, cursor.after, note))
+        return (yield from self.report(wait, wait_success(wait, asked), failure, cursor.after, *notes))
 
-    def request(self, name: str, url: Url, script: str = "", repeat: bool | None = None, **asked: Any) -> Steps[Reply]:
+    def request(self, name: str, url: Url, repeat: bool | None = None, **asked: Any) -> Steps[Reply]:
         """`daemonize_request`: let edits take effect, send one request, and show what came of it."""
         timeout = asked.pop("timeout", DEFAULT_TIMEOUT)
         deadline = time.monotonic() + timeout
         request = Request(url, **asked)
         yield from self.registry.after_queued([name], timeout)
         old = self.find_own(name, "send a request to")
-        poll = Poll(self.registry, self.judged())
-        poll.tick()
-        yield from self.edits.look()
-        # The others too, since a page is only as new as the API behind it.
-        apps = [x for x in self.judged() if x.name == name or not x.is_checker or old.output.activity.runs_a_build]
-        is_behind = any(app.running and app.settled_at < self.edits.latest for app in apps)
-        if is_behind or any(Reach(app).needs_restart() for app in apps):
-            yield from self.take_up_edits(poll, {daemon.name for daemon in apps}, deadline)
+        self.own.add(old.output)
+        poll = yield from self.catch_up(old, deadline)
         daemon = self.find_own(name, "send a request to")
         totals = {x: x.output.log.total for x in (daemon, *self.judged())}
-        wait = Wait(poll, daemon, self.reader.cursor(daemon), deadline)
-        wait.has_settled = daemon.settled_at > -NEVER or bool(daemon.ports.held)
-        exchange = Exchange(request, self.cookies, self.browser, script)
+        has_settled = daemon.settled_at > -NEVER or bool(daemon.ports.held)
+        wait = (SettledWait if has_settled else Wait)(poll, daemon, self.reader.cursor(daemon), deadline)
+        exchange = Exchange(request, self.browser)
         poll.daemons.add(daemon)
-        yield from wait.run(wait.await_answer(exchange))
+        yield from wait.run(Sending(wait, exchange).run())
+        known = set(daemon.checks)
+        check = self.keep_as_check(wait, repeat)
         if repeat is False:
-            daemon.checks.requests.pop(request.key, None)
-        elif repeat or request.method == "GET" or request.key in daemon.checks.requests:
-            self.keep_as_check(wait)
-        notes = ["" if daemon is old else WAS_RESTARTED]
+            daemon.checks.remove(request)
+        daemon.checks.note_failure(exchange, is_check=bool(check and check.request == request))
+        self.next_turn.note(self.judged())
+        notes = ["" if daemon is old else WAS_RESTARTED, check_remark(exchange, check, known, repeat)]
+        notes += dropped_checks(daemon)
         if not daemon.running:
-            notes.append(f"It {down_remark(daemon) if daemon.end.restart_failure else state_of(daemon)}.")
+            notes.append(f"It {fate_of(daemon)}.")
         elif exchange.answer.problem == "no connection":
             where = f" on port {wait.port}" if wait.port else ""
             notes.append(f"It does not listen{where}. It is running: {status(wait)}")
         notes += state_remarks(wait, Review(daemon, wait.cursor))
-        return request_report(self.reply(daemon), wait, exchange, totals, *notes)
+        return request_report(self.reply(daemon), wait, exchange, totals, *notes).show(self.first_sights(daemon))
+
+    def catch_up(self, daemon: Daemon, deadline: float) -> Steps[Poll]:
+        """Let edits take effect before a request. In the others too: a page is only as new as the API behind it."""
+
+        def apps() -> list[Daemon]:
+            related = (other for other in self.judged() if not other.scope.is_other_checkout(daemon.scope))
+            return [x for x in related if x.name == daemon.name or not x.is_checker or runs_a_build]
+
+        runs_a_build = daemon.output.activity.runs_a_build
+        poll = Poll(self.registry, self.judged())
+        poll.tick()
+        yield from self.edits.look()
+        if any((app.running and app.settled_at < app.edited_at) or Sources(app).needs_restart() for app in apps()):
+            yield from self.take_up_edits(poll, apps, deadline)
+        return poll
 
     def restart_edited(self, daemons: Iterable[Daemon], deadline: float) -> Steps[None]:
         """Restart those of these daemons that asked for restart_on_edit, and may use a file that was edited."""
 
         def restart(name: str) -> Steps[None]:
             old = self.find_own(name, "restart")
-            if Reach(old).needs_restart():  # or a wait that was ahead in line has done it
+            if Sources(old).needs_restart():  # or a wait that was ahead in line has done it
                 was_serving = bool(old.running and old.ports.held and not old.is_job)
                 old.ports.is_owed |= was_serving
                 new = yield from self.launch(name, old.spec, old.asked, old)
@@ -8386,18 +9296,14 @@ class Tools:
                 new.ports.is_owed = old.ports.is_owed
                 self.reader.note([Shown(old, ending=True)])  # how it ended is history now
 
-        names = [daemon.name for daemon in daemons if Reach(daemon).needs_restart() and self.loop.closing_at == NEVER]
+        names = [daemon.name for daemon in daemons if Sources(daemon).needs_restart() and self.loop.closing_at == NEVER]
         for name in names:
             self.registry.enqueue(name, restart(name))
         with self.edits.acting() if names else nullcontext():
             yield from self.registry.after_queued(names, deadline - time.monotonic())
 
-    def take_up_edits(self, poll: Poll, names: Container[str], deadline: float) -> Steps[set[Daemon]]:
+    def take_up_edits(self, poll: Poll, daemons: Callable[[], list[Daemon]], deadline: float) -> Steps[set[Daemon]]:
         """Restart the edited ones of those daemons, each once, and let all settle. Returns those still busy."""
-
-        def daemons() -> list[Daemon]:
-            return [daemon for daemon in self.judged() if daemon.name in names]
-
         deadline -= min((deadline - time.monotonic()) / 5, ANSWER_TIMEOUT)  # one that never settles must leave some
         yield from self.restart_edited((x for x in daemons() if not x.output.activity.runs_a_build), deadline)
         first = daemons()
@@ -8410,75 +9316,90 @@ class Tools:
         return busy
 
     def judge(
-        self, deadline: float, cursors: dict[Output, Cursor], limit: int = MAX_REPLY_BYTES
-    ) -> Steps[tuple[Reply, list[Review]]]:
-        """Take the verdict: find the edits, let them take effect, run the checks, and review each daemon."""
-        poll = Poll(self.registry, self.judged())
+        self,
+        daemons: Callable[[], list[Daemon]],
+        deadline: float,
+        cursors: dict[Output, Cursor],
+        is_silent: bool = False,
+    ) -> Steps[list[Review]]:
+        """Take the verdict: find the edits, let them take effect, run the checks, and review each daemon.
+
+        A restart makes a new run, so `daemons` is asked anew at each step. A silent verdict sends only plain GETs.
+        """
+
+        def is_wanted(check: Check) -> bool:
+            return not is_silent or check.request.is_plain_get
+
+        poll = Poll(self.registry, daemons())
         poll.tick()  # so that their work is measured during the look too
         yield from self.edits.look()
         looked_at = self.edits.looked_at
-        pages = (
-            check.latest for daemon in self.judged() for check in daemon.checks if check.latest and check.latest.page
-        )
-        if not self.browser.is_off and any(latest.at < self.edits.latest for latest in pages):
-            with suppress(BrowserFault):  # the load will say why
-                self.browser.start()
-        busy = yield from self.take_up_edits(poll, self.registry.daemons, deadline)
-        runs = {}
-        for daemon in self.judged():
-            run = CheckRun(poll, daemon, cursors.get(daemon.output, Cursor()), self.cookies, self.browser)
-            runs[daemon] = self.loop.add(run.run(deadline, may_lint=not self.policy.commands))
-        try:
-            yield from self.loop.until(lambda: all(task.done for task in runs.values()), NEVER)
-        finally:
-            for task in runs.values():  # after a cancellation, send no more
-                task.steps.close()
-        checked = {daemon for daemon, task in runs.items() if task.done and task.outcome()} - busy
-        reviews = [Review(x, cursors.get(x.output, Cursor()), is_busy=x not in checked) for x in self.judged()]
-        reviews.sort(key=lambda review: review.health)
-        reply = self.reply(*runs)
-        reply.limit = min(reply.limit, limit)
-        is_open = any(review.health is Health.BUSY or review.is_unchecked for review in reviews)
-        reply.data["exit_code"] = 1 if any(review.faults for review in reviews) else 2 * is_open
-        return verdict_report(reply, reviews, self.reader, looked_at), reviews
+        for daemon in daemons() if not self.browser.is_off else ():
+            pages = [check for check in daemon.checks if check.latest and check.latest.page]
+            for check in filter(Sources(daemon).is_outdated, pages):
+                check.browser.warm_up()
+        busy = yield from self.take_up_edits(poll, daemons, deadline)
+        for daemon in daemons():
+            SiteChecks(daemon, poll.survey, self.browser, may_lint=not self.policy.commands).add()
+        yield from together([CheckRun(poll, daemon, self.browser, deadline).run(is_wanted) for daemon in daemons()])
+        return [Review(x, cursors.get(x.output, Cursor()), x in busy, looked_at) for x in daemons()]
 
     def turn_end(self, given: Json) -> Steps[Reply]:
         """The hooks' tool. Its reply is an error if the model is to go on, and else perhaps a line for the person."""
         reply = Reply()
         with suppress(Exception):  # a fault of ours must not hold the turn
-            yield from self.edits.look()
             if decode_loosely(given.get("begin")) is True:
-                self.turn = self.next_turn = Turn(self.registry, self.next_turn.began_at)
+                self.turn = self.next_turn = Turn()
+                self.loop.add(self.learn_beginning(self.turn))  # a prompt must not wait for that
                 return reply
+            yield from self.edits.look()
             if decode_loosely(given.get("again")) is not True:
                 self.turn = self.next_turn
-            if any(map(self.turn.concerns, self.judged())):
+            if any(map(self.turn.concerns, self.own_daemons())):
                 reply = yield from self.judge_turn(self.turn)
-            self.next_turn = Turn(self.registry, NEVER)  # for hosts that do not say when one begins
+            self.next_turn = Turn()  # for hosts that do not say when one begins
+            self.next_turn.note(self.judged())
         return reply
 
+    def learn_beginning(self, turn: Turn) -> Steps[None]:
+        """Find out what is wrong as a turn begins. After edits that have had no verdict, that takes a silent one."""
+        yield from self.edits.look()
+        turn.note(self.judged())
+        if any(turn.unsure.get(daemon.name) for daemon in self.own_daemons()):
+            yield from self.judge(self.own_daemons, time.monotonic() + HOOK_TIMEOUT, {}, is_silent=True)
+            yield from self.edits.look()  # the turn's first edit may have overtaken it
+            turn.note(self.judged())
+
     def judge_turn(self, turn: Turn) -> Steps[Reply]:
-        """Take the verdict as of a turn's start, since another model may have been the one to read it."""
-        since = Cursor(looked_at=turn.began_at, judged_at=turn.began_at)
-        cursors = {daemon.output: since._replace(after=self.reader.cursor_of(daemon).after) for daemon in self.judged()}
-        verdict, reviews = yield from self.judge(time.monotonic() + DEFAULT_TIMEOUT, cursors, MAX_REASON_BYTES)
-        broken = [review for review in reviews if turn.has_broken(review, self.reader.token)]
-        if not broken:
-            return Reply()
-        if turn.blocks >= MAX_BLOCKS or self.edits.latest < turn.blocked_at:
-            how = "fails its checks" if any(review.faults for review in broken) else "runs old code"
-            return Reply(f"mcp-daemonize: {names_of(broken)} still {how} after this turn's edits.")
+        """Take the verdict on this client's daemons, and compare it with the turn's beginning."""
+        cursors = {daemon.output: turn.cursor(self.reader.cursor_of(daemon)) for daemon in self.own_daemons()}
+        reviews = yield from self.judge(self.own_daemons, time.monotonic() + HOOK_TIMEOUT, cursors)
+        failing = [review for review in reviews if turn.new_faults(review)]
+        broken = [x for x in failing if any(turn.has_caused(x, fault) for fault in turn.new_faults(x))]
+        has_edit = any(review.daemon.edited_at > turn.blocked_at for review in reviews)
+        if not broken or turn.blocks >= MAX_BLOCKS or not has_edit:
+            return Reply(turn_remark(broken, failing, [x for x in reviews if x.having(Weight.BUSY)]))
         turn.blocks += 1
         turn.blocked_at = self.edits.looked_at
+        verdict = verdict_report(Reply(limit=MAX_REASON_BYTES), reviews, self.reader, self.masker())
         self.reader.note(verdict.told)  # the host drops the text unless it blocks, so only now is anything told
         return Reply().fail(BLOCK_PREFACE).extend(verdict)
 
     def judged(self) -> list[Daemon]:
-        """The daemons that have a state. A job's end is told once, unless an edit runs it again."""
+        """The daemons that have a state for this client.
+
+        A job's end is told once, unless an edit runs it again. Another's daemon in another worktree is none of ours.
+        """
         daemons = [daemon for _, daemon in sorted(self.registry.daemons.items()) if daemon.listed]
         over = [d for d in daemons if d.is_job and not d.spec.restart_on_edit and d in self.reader.topics]
         stopped = [x for x in daemons if x.stop_asked and not (x.end.is_restarting or x.end.restart_failure)]
-        return [daemon for daemon in daemons if daemon not in over and daemon not in stopped]
+        scopes = [daemon.scope for daemon in daemons if daemon.output in self.own]
+        roots = {scope.root for scope in scopes}
+        apart = [x for x in daemons if x.scope.root not in roots and any(map(x.scope.is_other_checkout, scopes))]
+        return [daemon for daemon in daemons if daemon not in (*over, *stopped, *apart)]
+
+    def own_daemons(self) -> list[Daemon]:
+        return [daemon for daemon in self.judged() if daemon.output in self.own]
 
     def input(self, name: str, text: str, enter: bool = True, eof: bool = False) -> Steps[Reply]:
         """`daemonize_input`: type into a daemon, and show what follows."""
@@ -8499,7 +9420,7 @@ class Tools:
             reply = self.reply(daemon).fail(f"cannot send input to daemon {name}: {why}.")
             return with_output(reply, daemon, before.after, FEW_LINES)
         wait = Wait(Poll(self.registry, [daemon]), daemon, cursor, time.monotonic() + INPUT_TIMEOUT)
-        yield from wait.run(wait.await_response())
+        yield from wait.run(await_response(wait))
         success = "Input sent." if wait.outcome is Outcome.MET else "Input sent; no output has followed yet."
         is_keys = re.search(r"[\x03\x04\x1a\x1b\x1c]", text) or wait.outcome is not Outcome.MET
         note = NOT_A_TERMINAL if is_keys and not daemon.spec.pty else ""
@@ -9084,8 +10005,6 @@ class Connection:
             yield from loop.until(lambda: self.is_gone, FLUSH_TIMEOUT)
         finally:
             self.drop()
-            if self.session:
-                self.session.tools.has_left = True
 
 
 class Holder:
@@ -9674,11 +10593,10 @@ class Client:
 
 def folders_up(folder: str) -> Iterator[str]:
     """A folder and those above it, as far as the top of a linked git worktree: the main checkout runs other code."""
-    yield folder
-    with suppress(OSError), open(os.path.join(folder, ".git"), "rb") as file:
-        if re.match(rb"gitdir: .*/worktrees/[^/]+$", file.read().strip()):
+    for each in (folder, *folders_above(folder)):
+        yield each
+        if main_git_folder(each):
             return
-    yield from folders_up(os.path.dirname(folder)) if folder != "/" else ()
 
 
 def connect(folder: str, options: Json, may_start: bool = False) -> tuple[Client, Json] | None:

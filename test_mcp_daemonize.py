@@ -471,7 +471,7 @@ class FakeTree:
 
     def __init__(self, world, spec):
         self.world, self.spec, self.pid = world, spec, next(world.pids)
-        self.pids, self.ports, self.spans, self.pages = [], set(), [], {}
+        self.pids, self.helpers, self.ports, self.spans, self.pages = [], [], set(), [], {}
         self.scripts = world.scripts  # like the files that they come from, these outlast a run
 
     def events(self):
@@ -483,6 +483,7 @@ class FakeTree:
 
     def begin(self):
         self.pids = [self.pid]
+        self.world.births[self.pid] = self.world.now
         self.world.at(0, self.emit, ["started", self.pid])
         self.world.at(0, self.world.boot, self)
 
@@ -494,7 +495,8 @@ class FakeTree:
 
     def usage(self, table, earlier):
         cpu = sum(max(min(end, self.world.now) - start, 0) for start, end in self.spans)
-        return self.world.module.Usage(list(self.pids), cpu)
+        starts = [self.world.births[pid] for pid in self.pids if self.world.knows_ages]
+        return self.world.module.Usage(list(self.pids), cpu, starts=starts)
 
     def output_file(self, pids=()):
         return ""
@@ -517,10 +519,22 @@ class FakeTree:
         self.spans.append((self.world.now, self.world.now + float(seconds)))
 
     def fork(self, seconds):
-        """Replace its child every 0.3 s, for that long."""
+        """Replace its child every 0.3 s, for that long. The child holds its ports too, as a reloader's does."""
         self.pids[1:] = [next(self.world.pids)]
+        self.world.births[self.pids[1]] = self.world.now
         if float(seconds) > 0:
             self.world.at(0.3, self.fork, float(seconds) - 0.3)
+
+    def reload(self, text):
+        """Do what a real reloader does: replace its child, and print the text."""
+        self.fork(0)
+        self.say(text)
+
+    def spawn(self, _):
+        """Start a process that holds no port, as a handler may."""
+        self.helpers.append(next(self.world.pids))
+        self.pids.append(self.helpers[-1])
+        self.world.births[self.pids[-1]] = self.world.now
 
     def listen(self, port):
         self.ports.add(int(port))
@@ -533,11 +547,16 @@ class FakeTree:
         path, status, text = (*words.split(" ", 2), "")[:3]
         self.pages[path] = (int(status), text)
 
+    def body(self, words):
+        """`PATH TEXT`: answer with that text from now on. In it, CLOCK stands for the time."""
+        path, _, self.world.bodies[path] = words.partition(" ")
+
     def page(self, words):
         """`PATH [FINDING|FINDING...]`: that path is a page with scripts, in which a browser finds those.
 
-        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `fetches PATH`, `refuses PATH` (with 401), `misses PATH`
-        (with 404), `garbles PATH` (with 422), `lacks HOST`, `leaves PATH`, `shows nothing` or `shows NaN`.
+        Each is `throws TEXT`, `catches TEXT`, `remarks TEXT`, `loads PATH` (a file, by name), `fetches PATH`,
+        `refuses PATH` (with 401), `misses PATH` (with 404), `garbles PATH` (with 422), `lacks HOST`, `leaves PATH`,
+        `shows nothing`, `shows TEXT` or `takes SECONDS`.
         """
         path, _, findings = words.partition(" ")
         self.scripts[path] = [finding.split(" ", 1) for finding in findings.split("|") if finding]
@@ -553,7 +572,9 @@ class World:
         self.folder, self.now, self.agenda, self.order = folder, 1000.0, [], itertools.count()
         self.pids, self.trees, self.boots, self.requests = itertools.count(100), {}, {}, []
         self.scripts, self.loads, self.browser_problem, self.slept = {}, [], "", 0
+        self.bodies, self.births, self.knows_ages = {}, {}, True  # the last only on Linux
         module = self.module = module_under(self)
+        module.process_age = lambda born_at: self.now - born_at
         module.Tree = lambda spec, stop_timeout: FakeTree(self, spec)
         module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={}, program=lambda pid: self.program)
         self.program = ""  # the file that every process runs
@@ -605,37 +626,43 @@ class World:
 
     def listeners(self):
         trees = self.trees.values()
-        return [self.module.Listener(port, "127.0.0.1", tree.pid) for tree in trees for port in tree.ports]
+        holders = [(tree, pid) for tree in trees for pid in tree.pids if pid not in tree.helpers]
+        return [self.module.Listener(port, "127.0.0.1", pid) for tree, pid in holders for port in tree.ports]
 
     def answer(self, listener, request, cookie, timeout):
-        (tree,) = (tree for tree in self.trees.values() if tree.pid == listener.pid)
+        (tree,) = (tree for tree in self.trees.values() if listener.port in tree.ports)
         path = request.url.path.replace("/" + Path(self.folder).as_posix().lstrip("/"), "")  # Vite's go by a full path
         status, text = tree.pages.get(path, (200, ""))
         self.requests.append(f"{listener.port}{path}")
         if text:
             self.at(0.01, tree.say, text)
         kind = "text/html" if path in self.scripts else "text/javascript" if "/@fs/" in path else "text/plain"
-        body = b"<script>" if path in self.scripts else b""
-        return self.module.Answer(status, headers=[("content-type", kind)], body=body) if status else "hangs"
+        body = "<script>" if path in self.scripts else self.bodies.get(path, "").replace("CLOCK", f"{self.now:.0f}")
+        headers = [("content-type", kind), *[("location", "/login")] * (300 <= status < 400)]
+        return self.module.with_body(self.module.Answer(status, headers=headers), body.encode()) if status else "hangs"
 
     def load(self, visit, deadline):
         module, path = self.module, visit.request.url.path
         page = module.Page(self.browser_problem)
         page.path = "" if page.problem else path
         self.loads.append(path)
-        for kind, text in () if page.problem else self.scripts[path]:
+        findings = [] if page.problem else self.scripts[path]
+        for kind, text in findings:
             if kind in ("throws", "catches"):
                 page.fail(module.PageError(text, is_caught=kind == "catches"))
-            elif status := {"refuses": 401, "misses": 404, "garbles": 422}.get(kind):
-                page.refused[text] = status
+            elif status := {"fetches": 200, "refuses": 401, "misses": 404, "garbles": 422}.get(kind):
+                page.note_fetch(module.Fetch("GET", text, str(status), is_flaw=status > 200))
             elif kind == "shows":
                 page.is_blank = text == "nothing"
-                page.junk = {text} - {"nothing"}
+                page.lines += [text] * (not page.is_blank)
+            elif kind == "loads":
+                port, _, file = text.partition("/")
+                page.files.add((int(port or visit.request.url.port), f"/{file}"))
             elif kind == "leaves":
                 page.path = text
             else:
-                {"remarks": page.remark, "fetches": page.files.add, "lacks": page.blocked.add}[kind](text)
-        yield from self.loop.until(bool, 0.3)
+                {"remarks": page.remark, "lacks": page.blocked.add, "takes": float}[kind](text)
+        yield from self.loop.until(bool, float(dict(findings).get("takes", 0.3)))
         return [page]
 
     def save(self, paths, ahead=0):
@@ -2012,14 +2039,8 @@ class TimeTest(VirtualTest):
             ("0 say Reloading... ; 0 work 20 ; 20 say NameError: x", {}, "Errors in d.", 20.5),
             ("0 say Reloading... ; 0 work 99", {}, "Still busy: d.", 25),
             ("0 say [api] Reloading... ; 1 say [web] built ; 4 say [api] NameError: x", {}, "Errors in d.", 4.5),
-            ("-1 say ERROR broken\nrebuilding ; 3 say built", {}, "All settled; no new errors.", 3.5),
-            (
-                "-1 say ERROR broken\nrebuilding ; 0 fork 0 ; 0.5 fork 0 ; 1 say up",
-                {},
-                "Not checked: d.",
-                1.5,
-                "no result",
-            ),
+            ("-1 say ERROR broken\nrebuilding ; 3 say built", {}, "No daemon reacted", 3.5),
+            ("-1 say ERROR broken\nrebuilding ; 0 fork 0 ; 0.5 fork 0 ; 1 say up", {}, "No daemon reacted", 1.5),
             ("-1 say [api] ERROR broken\n[web] rebuilding\n[web] built", {}, "Errors in d.", 0.5),
             (f"-2 say {self.TRACE} ; -1 say GET /jobs/7/rerun 200 ; 0 say done", {}, "Errors in d.", 0.5),
             (f"-2 say {self.TRACE} ; -1 say INFO user email has changed ; 0 say done", {}, "Errors in d.", 0.5),
@@ -2123,7 +2144,7 @@ class TimeTest(VirtualTest):
 
 TS_ERROR = "a.ts(1,2): error TS1: no"
 CRASH = "SyntaxError: Unexpected token\n    at load (/app/a.js:1:1)\n[nodemon] app crashed - waiting"
-RELOAD = "0.1 say Reloading...\nstartup complete"
+RELOAD = "0.1 reload Reloading...\nstartup complete"
 RAILS = "=> Rails 8.0.1 application starting in development\nListening"
 
 
@@ -2139,6 +2160,11 @@ class StoryTest(VirtualTest):
         self.assertEqual((reply.verdict, reply.is_error), (verdict, False), reply)
         return reply
 
+    def project(self, paths):
+        """Files that are there before any daemon starts."""
+        self.world.save(paths)
+        self.world.play(seconds=1)
+
     def tsc(self, name="types", boot="0 say Found 0 errors."):
         self.world.start(name, "tsc --watch", boot, timeout=1)
 
@@ -2152,6 +2178,12 @@ class StoryTest(VirtualTest):
 
     def request(self, url, name="d", **arguments):
         return self.world.call("request", name, url=url, **arguments)
+
+    def django(self):
+        self.server(
+            "d", "python manage.py runserver", "Watching for file changes with StatReloader\nDjango version 5.2"
+        )
+        self.request("/")
 
     def next(self):
         self.world.save("app/page.tsx app/cart/page.tsx")
@@ -2198,18 +2230,26 @@ class RoundsTest(StoryTest):
         reply.shows("runs code from before worker.py").lacks("d: re")
 
     def test_a_server_must_show_a_reload_a_build_or_a_new_process(self):
-        for timeline, verdict in (
-            ("0.5 say job done", NO_REACTION),
-            ("0.5 say compiled in 5 ms", SETTLED),
-            ("0.5 say Reloading...\nready", SETTLED),
+        for command, timeline, verdict in (
+            ("bun --hot app.js", "0.5 say job done", NO_REACTION),
+            ("bun --hot app.js", "0.5 say compiled in 5 ms", SETTLED),
+            ("bun --hot app.js", "0.5 say Reloading...\nready", SETTLED),
+            ("nodemon app.js", "0.5 say restarting\nlistening", NO_REACTION),  # whose words are not enough
+            ("nodemon app.js", "0.5 say restarting\nlistening ; 0.5 spawn helper", NO_REACTION),
+            ("nodemon app.js", "0.7 reload hello", SETTLED),
         ):
             self.new_world()
-            self.server("d", "nodemon app.js", url="/")
+            self.server("d", command, url="/")
             self.edit("a.js", timeline, verdict)
-        self.world.play("0 fork 0", 1)
-        self.wait()
-        self.world.save("a.js")
-        self.assertEqual(self.wait("0.7 fork 0 ; 0.7 say hello").verdict, SETTLED)
+
+    def test_where_a_process_has_no_exact_age_it_takes_the_reloaders_word_too(self):
+        self.world.knows_ages = False
+        self.server("d", "nodemon app.js", url="/")
+        self.edit("a.js", "0.1 reload restarting\nlistening", SETTLED).shows("reloaded")
+        self.edit("a.js", "0.1 say restarting\nlistening", NO_REACTION)
+        self.edit("a.js", "0.1 reload restarting\nlistening", SETTLED)
+        self.world.play("1 fork 0", 2)
+        self.edit("a.js", "", NO_REACTION)
 
     def test_a_test_that_failed_counts_until_it_has_been_run_again(self):
         self.world.start("d", "node --test --watch", timeout=1)
@@ -2283,15 +2323,18 @@ class RoundsTest(StoryTest):
         self.world.start("d", "python worker.py", "0 say TypeError: no cart", restart_on_edit=True)
         self.edit("a.ts", "0.1 say shipped 6", broken("d")).shows("no cart")
 
-    def test_a_reload_with_no_result_and_no_request_is_not_checked(self):
+    def test_a_worker_that_respawns_needs_its_new_process_or_a_result(self):
         self.world.start("d", "nodemon worker.js", timeout=1)
-        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", unchecked("d")).shows(
-            "printed no result"
-        )
+        self.edit("a.js", "0.1 say restarting due to changes...\nstarting node", NO_REACTION)
+        self.edit("a.js", "0.1 reload restarting due to changes...\nstarting node", SETTLED)
 
     def test_what_the_old_process_logs_on_its_way_out_is_not_the_new_rounds(self):
         self.server("d", "uvicorn app:app --reload", url="/")
-        reload, down, up = "0.1 say Reloading...", "Finished server process", "Started server process\nstartup complete"
+        reload, down, up = (
+            "0.6 fork 0 ; 0.1 say Reloading...",
+            "Finished server process",
+            "Started server process\nstartup complete",
+        )
         self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down} ; 0.9 say {up}", SETTLED).lacks("pear")
         self.edit("a.py", f"{reload}\n{down} ; 0.5 say {TRACEBACK} ; 0.9 say {up}", broken("d")).shows("pear")
         self.edit("a.py", f"{reload} ; 0.5 say {TRACEBACK}\n{down}", broken("d")).shows("pear")
@@ -2336,7 +2379,7 @@ class ReportingTest(StoryTest):
     def test_a_status_that_is_logged_just_after_the_fix_is_history(self):
         self.next()
         self.edit("a.ts", "0.02 web.say GET / 500 in 9ms", SETTLED).lacks("500")
-        self.edit("a.ts", "0.02 web.say GET /other 500 in 9ms", broken("web")).shows("/other 500")
+        self.edit("a.ts", "0.2 web.say GET /other 500 in 9ms", broken("web")).shows("/other 500")
 
     def test_a_failed_test_comes_with_its_assertion_whatever_sums_it_up(self):
         self.tsc("d")
@@ -2348,8 +2391,8 @@ class ReportingTest(StoryTest):
 
     def test_an_error_that_a_server_lives_with_breaks_nothing(self):
         self.server("d", "nodemon app.js", "ERROR redis is down\nlistening", url="/")
-        self.edit("a.js", "0.1 say restarting\nERROR redis is down\nlistening", SETTLED).lacks("redis")
-        self.edit("a.js", "0.1 say restarting\nERROR no such table\nlistening", broken("d")).shows("no such table")
+        self.edit("a.js", "0.1 reload restarting\nERROR redis is down\nlistening", SETTLED).lacks("redis")
+        self.edit("a.js", "0.1 reload restarting\nERROR no such table\nlistening", broken("d")).shows("no such table")
 
     def test_a_possible_error_is_shown_and_decides_nothing(self):
         self.world.start("d", "python worker.py", timeout=0)
@@ -2431,12 +2474,12 @@ class DownAndBusyTest(StoryTest):
             self.server("d", "uvicorn app:app --reload", **arguments)
             hang = "0.1 say Reloading...\nShutting down\nWaiting for connections to close. ; 0.1 serve / 0"
             self.assertLess(self.edit("a.py", hang, still_busy("d")).shows("restart it").seconds, 10)
-            self.edit("", "0 say Application startup complete. ; 0 serve / 200", SETTLED)
+            self.edit("", "0 reload Application startup complete. ; 0 serve / 200", SETTLED)
 
     def test_a_crashed_apps_open_port_is_not_waited_on_for_long(self):
         self.server("d", "uvicorn app:app --reload", url="/")
         crash = f"0.1 say Reloading...\n{TRACEBACK} ; 0.1 serve / 0"
-        self.assertLess(self.edit("a.py", crash, broken("d")).shows("pear", "no answer").seconds, 3)
+        self.assertLess(self.edit("a.py", crash, broken("d")).shows("pear").seconds, 3)
 
     def test_one_that_never_starts_leaves_time_for_the_others_requests(self):
         self.server("api", "node app.js", url="/")
@@ -2537,7 +2580,22 @@ class FrameworksTest(StoryTest):
         self.vite()
         error = f"say [vite] Internal server error: Unexpected token\n  File: {self.world.folder}/a.ts"
         self.edit("a.ts", f"0.4 {error}", SETTLED).lacks("Unexpected|Notice")
-        self.edit("a.ts", "0.4 say [vite] (client) [Unhandled error] TypeError: no\n > f a.ts:1:1", broken("d"))
+        self.edit("b.ts", f"0.4 {error}", broken("d"))
+
+    def test_nuxt_compiles_under_its_own_folder_and_answers_503_while_it_restarts(self):
+        self.server("d", "npx nuxt dev", "Nuxt 4.2.2 with Nitro 2\n➜ Local:", url="/")
+        self.edit("app/app.vue", "0 page /@fs/app/app.vue", SETTLED).shows("app/app.vue compiles")
+        restart = "0.1 say nuxt.config.ts updated. Restarting Nuxt...\nbuilt ; 0.1 serve / 503 ; 3 serve / 200"
+        self.edit("nuxt.config.ts", restart, SETTLED)
+        self.world.play(seconds=9)
+        self.edit("app/app.vue", "0 serve / 503", broken("d"))
+
+    def test_vite_beside_a_back_end_need_serve_no_page(self):
+        self.world.scripts["/shop"] = [("loads", "81/resources/css/app.css")]
+        self.server("d", "php artisan serve", "Server running on [http://localhost:80]", url="/shop")
+        self.vite("assets", port=81, url=None)
+        self.edit("resources/js/app.js", "0 assets.serve / 404", SETTLED).shows("app.js compiles").lacks("404")
+        self.edit("resources/css/app.css", "", SETTLED)
 
     def test_what_is_no_route_of_next_is_neither_asked_for_nor_in_doubt(self):
         self.next()
@@ -2556,7 +2614,7 @@ class FrameworksTest(StoryTest):
         self.edit("config/routes.rb config/locales/en.yml app/a.rb", "", SETTLED, client=guarded)
         for file in ("config/initializers/a.rb", "Gemfile"):
             reply = self.edit(file, "0.1 css.say Compiled", unchecked("d"), client=guarded)
-            reply.shows(f"from before {file}: restart it")
+            reply.shows(f"from before {file}", ": restart it")
 
     @posix_only
     def test_rails_has_each_edited_file_compiled_by_ruby(self):
@@ -2580,6 +2638,7 @@ class FrameworksTest(StoryTest):
         self.assertIn("GET /cart: 404", self.request("/cart"))
 
     def test_django_loads_templates_on_request_and_code_by_reloading(self):
+        self.project("shop/views.py")
         self.server(
             "d", "python manage.py runserver", "StatReloader\nDjango version 5.2\nWatching for file changes", url="/"
         )
@@ -2594,7 +2653,7 @@ class FrameworksTest(StoryTest):
         self.server("d", "mix phx.server", "Running ShopWeb.Endpoint with Bandit", url="/")
         self.edit("a.ex", "0.1 say [error] GenServer terminating ; 0.6 say Rebuilding...\nDone in 9ms.", broken("d"))
 
-    def test_a_page_that_cannot_be_asked_for_is_not_checked_until_someone_has(self):
+    def test_a_page_that_cannot_be_asked_for_is_not_checked_until_the_agent_has(self):
         for page, timeline, route, visit in (
             ("app/(shop)/item/[id]/page.tsx", "", "/item/[id]", "/item/7"),
             ("app/account/page.tsx", "0 web.serve /account 307", "/account", "/account"),
@@ -2605,7 +2664,9 @@ class FrameworksTest(StoryTest):
             self.tsc()
             self.edit(page, timeline, unchecked("web")).shows(f"has not served {route} since")
             self.edit("a.ts", "0.1 types.say Found 0 errors.", unchecked("web"))
-            self.edit("a.ts", f"0.1 types.say Found 0 errors. ; 0.5 web.say GET {visit} 200 in 5ms", SETTLED)
+            self.world.play(f"0 web.serve {visit} 200", 1)
+            self.request(visit, "web")
+            self.edit("a.ts", "0.1 types.say Found 0 errors.", SETTLED)
 
     def test_a_site_behind_a_login_is_not_checked(self):
         self.server("d", "rails s", "=> Rails 8.0.1 application starting in development\nListening")
@@ -2633,45 +2694,32 @@ class FrameworksTest(StoryTest):
     def test_an_apis_edit_can_break_the_site_in_front_of_it(self):
         self.next()
         self.server("api", "python -m uvicorn app:app --reload", port=81, url="/")
-        reload = "0.1 api.say Reloading...\nstartup complete"
+        reload = "0.1 api.reload Reloading...\nstartup complete"
         self.edit("a.py", f"{reload} ; 0 web.serve / 500 TypeError: no price", broken("web")).shows("no price")
         self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED).lacks("price")
 
 
 class FailedRequestsTest(StoryTest):
-    """A request that has failed is not taken for fixed until it has passed."""
+    """A request of ours that has failed is not taken for fixed. Of other people's we keep no memory."""
 
-    def test_a_request_that_failed_under_curl_is_not_taken_for_fixed(self):
-        for failure, request in (
-            (f'"GET /cart?id=1 HTTP/1.1" 500\n{TRACEBACK}', "GET /cart"),
-            (TRACEBACK, "a request or task"),
-        ):
+    def test_a_request_that_failed_under_curl_is_an_event_and_the_next_edit_ends_it(self):
+        for failure in (f'"GET /cart?id=1 HTTP/1.1" 500\n{TRACEBACK}', TRACEBACK):
             self.new_world()
             self.server("d", "uvicorn app:app --reload", url="/")
+            self.edit("", f"0.5 say {failure}", broken("d")).shows("pear")
             self.world.play(f"2 say {failure}", 3)
-            reload = "0.1 say Reloading...\nstartup complete"
-            self.edit("a.py", reload, unchecked("d")).shows(f"{request} failed earlier").lacks("pear")
-            self.edit("a.py", reload, SETTLED)
-        self.assertEqual(set(self.world.requests), {"80/"})
+            self.edit("a.py", RELOAD, SETTLED).lacks("pear|cart")
 
-    def test_a_workers_failed_task_is_not_taken_for_fixed_by_a_restart(self):
-        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
-        self.world.play(f"1 say {TRACEBACK}", 2)
-        self.edit("a.py", "", unchecked("d")).shows("a task failed earlier").lacks("pear|url")
-        self.edit("a.py", "", SETTLED)
-
-    def test_a_failure_that_the_agent_answered_with_a_restart_is_not_the_next_edits(self):
-        self.world.start("d", "python worker.py", "0 say ready", restart_on_edit=True, timeout=1)
-        self.world.play(f"1 say {TRACEBACK} ; 1.1 exit 1", 2)
-        self.world.call("restart", "d")
-        self.edit("a.py", "", SETTLED)
-
-    def test_a_refusal_or_another_routes_200_is_no_evidence(self):
-        self.server("d", "uvicorn app:app --reload", url="/")
-        self.world.play("0 say GET /admin 500", 1)
-        self.edit("a.py", f"{RELOAD} ; 0.5 say GET /admin 401\nGET /other 200", unchecked("d")).shows("GET /admin")
-        self.world.play("0 say GET /admin 500", 1)
-        self.edit("a.py", f"{RELOAD} ; 0.5 say GET /admin 200", SETTLED)
+    def test_a_template_that_gave_curl_a_500_is_well_once_it_is_fixed(self):
+        failure = f'say Internal Server Error: /cart\n{TRACEBACK}[01/Jan/2027 12:00:00] "GET /cart HTTP/1.1" 500 145'
+        for fixed_after in (0.02, 0.5, 9):
+            self.new_world()
+            self.django()
+            self.world.play(f"3 save templates/a.html ; 3.5 {failure}", 3.5 + fixed_after)
+            self.world.call("wait", "d", timeout=0) if fixed_after > 1 else None
+            self.world.save("templates/a.html")
+            self.assertEqual(self.wait().verdict, SETTLED)
+            self.edit("templates/a.html", "", SETTLED).lacks("pear|cart")
 
     def test_a_post_that_has_failed_since_the_edit_is_no_success(self):
         self.server("d", "uvicorn app:app --reload", url="/")
@@ -2679,8 +2727,17 @@ class FailedRequestsTest(StoryTest):
         self.world.play(f"{RELOAD} ; 0.1 serve /cart 500 KeyError: pear", 1)
         self.assertFails(self.request("/cart", method="POST"), "POST /cart: 500", "KeyError: pear")
         self.assertEqual(self.wait().shows("POST /cart failed").verdict, broken("d"))
-        self.edit("a.py", RELOAD, unchecked("d")).shows("POST /cart failed earlier")
+        self.edit("a.py", RELOAD, unchecked("d")).shows("POST /cart failed before this edit")
+        self.edit("a.py", RELOAD, SETTLED)
         self.assertEqual(self.world.requests.count("80/cart"), 1)
+
+    def test_one_that_is_sent_again_after_the_edit_is_no_doubt(self):
+        self.server("d", "uvicorn app:app --reload", url="/")
+        self.world.play("0 serve /cart 500", 1)
+        self.request("/cart", method="POST")
+        self.world.play(f"0 save a.py ; {RELOAD} ; 0.1 serve /cart 201", 1)
+        self.request("/cart", method="POST")
+        self.edit("", "", SETTLED)
 
 
 class ChecksTest(StoryTest):
@@ -2709,7 +2766,7 @@ class ChecksTest(StoryTest):
 
     def test_a_waits_url_that_passed_is_checked_after_each_edit(self):
         self.assertOk(self.wait("", "d", url="/posts/1"), "GET /posts/1: 200")
-        self.edit("a.py", RELOAD, SETTLED).shows("From d: reloaded; GET / 200, GET /posts/1 200\nChanged: a.py")
+        self.edit("a.py", RELOAD, SETTLED).shows("From d: reloaded; GET / 200 and GET /posts/1 200\n")
         self.edit("a.py", f"{RELOAD} ; 0 serve /posts/1 500 NameError: x", broken("d")).shows("/posts/1 500", "Name")
         self.edit("b.py", RELOAD, broken("d"))
         self.edit("a.py", f"{RELOAD} ; 0 serve /posts/1 200", SETTLED).lacks("NameError")
@@ -2718,40 +2775,36 @@ class ChecksTest(StoryTest):
         for path, arguments in {"/a": {}, "/b": {"method": "put"}, "/c": {"method": "POST", "repeat": True}}.items():
             self.request(path, **arguments)
         self.request("/d", repeat=False)
-        self.edit("a.py", RELOAD, SETTLED).shows("GET /a 200, POST /c 200")
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /a 200 and POST /c 200")
         self.assertEqual([self.sent(path) for path in ("/a", "/b", "/c", "/d")], [2, 1, 2, 1])
         self.request("/a", repeat=False)
         self.edit("a.py", RELOAD, SETTLED).lacks("GET /a")
 
-    def test_the_latest_eight_are_kept_and_one_that_fails(self):
+    def test_the_latest_32_are_kept_and_one_that_fails_and_a_drop_is_told(self):
         self.world.play("0 serve /0 500", 1)
-        for number in range(12):
-            self.request(f"/{number}")
-        reply = self.edit("a.py", RELOAD, broken("d"))
-        self.assertEqual(re.findall(r"GET /(\d*)", reply), ["0", "", *map(str, range(5, 12))])
+        for number in range(32):
+            self.request(f"/{number}").lacks("limit")
+        self.request("/32").shows("No longer a check, since 32 is the limit: GET /1.")
+        self.world.requests.clear()
+        self.edit("a.py", f"{RELOAD} ; 0 serve /0 200", SETTLED).shows("From d: reloaded; 33 requests pass\n")
+        self.assertEqual(set(self.world.requests), {f"80/{path}" for path in ("", 0, *range(2, 33))})
 
-    def test_a_starts_url_that_goes_missing_has_failed_and_another_check_lapses_once(self):
+    def test_a_starts_url_that_goes_missing_has_failed_and_another_check_is_in_doubt_until_accepted(self):
         self.request("/cart")
-        self.edit("a.py", f"{RELOAD} ; 0 serve /cart 404", unchecked("d")).shows("/cart gave 200, and now gives 404")
-        self.edit("a.py", RELOAD, SETTLED).lacks("cart")
+        for _ in range(2):
+            self.edit("a.py", f"{RELOAD} ; 0 serve /cart 404", unchecked("d")).shows("GET /cart now gets status 404")
+        self.request("/cart", repeat=True)
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /cart 404")
         self.edit("a.py", f"{RELOAD} ; 0 serve / 404", broken("d")).shows("GET / 404")
         self.edit("b.py", RELOAD, broken("d"))
         self.edit("a.py", f"{RELOAD} ; 0 serve / 302", unchecked("d"))
+        self.request("/", repeat=True)
         self.edit("a.py", RELOAD, SETTLED).shows("GET / 302")
 
-    def test_a_check_that_has_never_found_its_route_is_not_checked_once_but_a_missing_row_is_no_doubt(self):
-        self.world.play("0 serve /tags 404 ; 0 serve /users/9 405 ; 0 serve /posts/9 404", 1)
-        for path in ("/tags", "/users/9", "/posts/1", "/posts/9"):
-            self.request(path)
-        reply = self.edit("a.py", RELOAD, unchecked("d"))
-        self.assertEqual(re.findall(r"no route for (\S+):", reply), ["/tags", "/users/9"])
-        self.edit("a.py", RELOAD, SETTLED).shows("GET /tags 404")
-
-    def test_a_status_that_changes_with_no_edit_is_the_new_one_to_expect(self):
-        self.request("/item/1")
-        self.world.play("0 serve /item/1 404", 1)
-        self.request("/item/1")
-        self.edit("a.py", RELOAD, SETTLED).shows("GET /item/1 404")
+    def test_a_404_from_the_first_is_no_doubt(self):
+        self.world.play("0 serve /posts/9 404", 1)
+        self.request("/posts/9")
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /posts/9 404")
 
     def test_a_failure_stands_behind_a_login(self):
         self.world.play("0 serve /admin 500", 1)
@@ -2760,27 +2813,49 @@ class ChecksTest(StoryTest):
         self.world.play(f"{RELOAD} ; 0 serve /admin 401", 1)
         self.assertOk(self.request("/admin", headers=["Authorization: b"]), "GET /admin: 401")
         for _ in range(2):
-            self.edit("a.py", RELOAD, unchecked("d")).shows("/admin failed with 500, and now gives 401")
+            self.edit("a.py", RELOAD, unchecked("d")).shows("GET /admin now gets status 401")
         self.edit("a.py", f"{RELOAD} ; 0 serve /admin 200", SETTLED)
 
     def test_checks_outlast_a_restart_and_a_second_start_adds_one_and_a_stop_ends_them(self):
         self.request("/cart")
         self.world.call("restart", "d", wait_for="listening")
         self.server("d", "uvicorn app:app --reload", first_line="Daemon already running", url="/health")
-        self.edit("a.py", RELOAD, SETTLED).shows("GET / 200, GET /cart 200, GET /health 200")
+        self.edit("a.py", RELOAD, SETTLED).shows("GET / 200, GET /cart 200 and GET /health 200")
         self.world.call("stop", "d")
         self.server("d", "uvicorn app:app --reload")
         self.edit("a.py", RELOAD, SETTLED).lacks("GET")
 
-    def test_with_no_edit_only_a_5xx_is_sent_again(self):
-        self.world.play("0 serve /handled 200 ERROR no cache ; 0 serve /db 500", 1)
-        self.edit("a.py", RELOAD, SETTLED)
-        self.assertOk(self.request("/handled"), "GET /handled: 200", "ERROR no cache")
+    def test_with_no_edit_only_what_fails_or_is_in_doubt_is_sent_again(self):
+        self.request("/me")
+        self.world.play("0 serve /db 500 ; 0 serve /me 401", 1)
         self.request("/db")
+        self.edit("a.py", RELOAD, broken("d"))
         for _ in range(6):
             self.edit("", "", broken("d"))
-        self.assertEqual((self.sent("/handled"), self.sent("/db")), (1, 7))
-        self.edit("", "0 serve /db 200", SETTLED).shows("GET /db 200")
+        self.assertEqual((self.sent("/"), self.sent("/me"), self.sent("/db")), (2, 8, 8))
+        self.edit("", "0 serve /db 200 ; 0 serve /me 200", SETTLED).shows("GET /db 200")
+
+    def test_an_error_that_is_logged_beside_a_200_is_a_failure_unless_it_always_was(self):
+        self.world.play("0 serve /handled 200 ERROR no cache", 1)
+        self.assertOk(self.request("/handled"), "GET /handled: 200", "ERROR no cache")
+        self.edit("a.py", RELOAD, SETTLED)
+        self.edit("a.py", f"{RELOAD} ; 0 serve /handled 200", SETTLED)
+        for _ in range(2):
+            self.edit("a.py", f"{RELOAD} ; 0 serve /handled 200 ERROR no cache", broken("d")).shows("but logged an")
+
+    def test_a_readme_or_a_test_sends_no_request(self):
+        self.world.requests.clear()
+        self.edit("README.md tests/test_a.py .github/ci.yml", "", NO_REACTION)
+        self.assertEqual(self.world.requests, [])
+
+    def test_many_waits_at_once_share_one_run_of_the_checks(self):
+        for number in range(8):
+            self.request(f"/{number}")
+        self.world.requests.clear()
+        self.world.play(f"0 save a.py ; {RELOAD}", 1)
+        waits = [self.world.send("wait") for _ in range(30)]
+        self.assertEqual({Reply(self.world.finish(wait)).verdict for wait in waits}, {SETTLED})
+        self.assertEqual(len(self.world.requests), 9)
 
     def test_a_502_is_sent_once_unless_the_server_is_starting(self):
         self.assertFails(self.wait("0 serve /proxy 502", "d", url="/proxy"), "wait for daemon d failed", "/proxy: 502")
@@ -2789,11 +2864,27 @@ class ChecksTest(StoryTest):
         self.assertFails(self.world.call("restart", "d", url="/proxy"), "failed to start")
         self.assertTrue(5 < self.sent("/proxy") < 15, "the pauses must grow")
 
-    def test_a_request_that_stopped_at_a_login_is_sent_again_by_the_verdict_on_that_edit(self):
-        self.world.save("a.py")
-        self.world.play(f"{RELOAD} ; 0 serve /drafts 302", 1)
-        self.request("/drafts")
-        self.assertEqual(self.wait("0 serve /drafts 500").verdict, broken("d"))
+    def test_a_get_that_redirects_is_no_check_unless_the_call_says_so(self):
+        self.world.play("0 serve /logout 302 ; 0 serve /old 301", 1)
+        self.request("/logout").shows("is no check")
+        self.wait("", "d", url="/logout")
+        self.request("/old", repeat=True).shows("It is now a check.")
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /old 301")
+        self.assertEqual((self.sent("/logout"), self.sent("/old")), (2, 2))
+
+    def test_a_check_that_is_sent_to_a_login_stays_one(self):
+        self.request("/items")
+        self.request("/orders")
+        reply = self.edit("a.py", f"{RELOAD} ; 0 serve /items 302 ; 0 serve /orders 302", unchecked("d"))
+        reply.shows("GET /items and GET /orders now get a redirect to /login", "repeat: true")
+        self.request("/items").shows("Unlike before")  # to look at it accepts nothing
+        self.edit("b.py", RELOAD, unchecked("d")).shows("/items")
+        self.edit("a.py", f"{RELOAD} ; 0 serve /items 200 ; 0 serve /orders 200", SETTLED)
+        self.edit("a.py", f"{RELOAD} ; 0 serve /items 500", broken("d")).shows("GET /items 500")
+
+    def test_a_login_page_may_send_away_those_who_are_logged_in(self):
+        self.request("/login")
+        self.edit("a.py", f"{RELOAD} ; 0 serve /login 302", SETTLED).shows("GET /login 302")
 
     def test_a_post_that_is_a_check_stays_one_when_it_is_sent_again(self):
         self.request("/cart", method="POST", repeat=True)
@@ -2804,6 +2895,7 @@ class ChecksTest(StoryTest):
         self.world.boots["d"] += " ; 0 serve / 404"
         self.world.call("restart", "d", url="/health")
         self.edit("a.py", RELOAD, unchecked("d"))
+        self.request("/", repeat=False)
         self.edit("a.py", RELOAD, SETTLED)
 
     def test_a_port_that_a_restart_never_opened_is_an_error(self):
@@ -2846,6 +2938,7 @@ class ChecksTest(StoryTest):
 
     def test_a_guarded_client_reaches_only_what_it_could_have_started(self):
         self.assertFails(self.request("/a", client=self.world.client("ls")), "cannot send a request to daemon d")
+        self.assertFails(self.wait("", "d", url="/a", client=self.world.client("ls")), "cannot send a request to")
         self.assertEqual(self.sent("/a"), 0)
 
     def test_a_new_warning_is_shown_and_what_a_passing_check_printed_is_not(self):
@@ -2858,6 +2951,8 @@ class ChecksTest(StoryTest):
     def test_a_port_that_its_start_named_must_stay_open(self):
         self.server("api", "nodemon api.js", port=81, url=None, asks_port=True)
         self.edit("a.js", "0.1 api.say restarting\ndone ; 0.1 api.unlisten 81", broken("api")).shows("port 81")
+        self.edit("a.js", "0.1 api.reload restarting\nlistening ; 0.1 api.listen 81", SETTLED)
+        self.edit("a.js", "0.1 api.reload Restarting... ; 0.1 api.unlisten 81", broken("api")).shows("port 81")
 
 
 class PagesTest(StoryTest):
@@ -2873,17 +2968,24 @@ class PagesTest(StoryTest):
         self.edit("", "", broken("d"))
         self.edit("b.ts", "", broken("d"))
         self.edit("a.ts", "0 page /", SETTLED).shows("/ renders in a browser")
-        self.assertEqual(len(self.world.loads), 4)
+        self.assertEqual(len(self.world.loads), 5)
 
     def test_a_logged_error_is_a_failure_unless_it_was_there_before_any_edit(self):
         self.world.play("0 page / catches Error: no analytics", 1)
         self.assertOk(self.request("/"), "GET /: 200", "no analytics")
         self.edit("a.ts", "", SETTLED)
         self.edit("a.ts", "0 page / catches Error: no analytics|catches TypeError: no cart", broken("d"))
+        self.edit("a.ts", "0 page /", SETTLED)
+        self.edit("a.ts", "0 page / catches Error: no analytics", broken("d")).shows("no analytics")
+
+    def test_vites_copy_of_an_error_that_our_own_load_does_not_have_is_a_remark(self):
+        echo = "0.4 say [vite] (client) [Unhandled error] TypeError: no cart\n > f src/a.ts:3:1"
+        self.edit("b.ts", echo, SETTLED).shows("our own loads do not show, at line 3").lacks("Notice")
+        self.edit("", "", NO_REACTION).lacks("our own loads")
 
     def test_a_remark_is_shown_when_new_and_neither_it_nor_vites_copy_decides(self):
         echo = "0 serve / 200 [vite] (client) [console.error] no key"
-        self.edit("a.ts", f"0 page / remarks no key ; {echo}", SETTLED).shows("| no key")
+        self.edit("a.ts", f"0 page / remarks no key ; {echo}", SETTLED).shows("/ has changed:\n  + no key")
         self.edit("a.ts", "", SETTLED).lacks("no key")
 
     def test_vites_copy_of_a_crash_is_preferred_if_it_has_found_the_source(self):
@@ -2897,27 +2999,32 @@ class PagesTest(StoryTest):
         reply = self.edit("a.ts", f"0 page / throws SyntaxError: no export ; {placeless}", broken("d"))
         reply.shows("  | SyntaxError: no export").lacks("no cart|Unhandled")
 
-    def test_a_fetch_that_used_to_succeed_and_is_now_refused_is_not_checked_once(self):
-        self.edit("a.ts", "0 page / fetches /api/me|refuses /api/admin", SETTLED)
-        self.edit("a.ts", "0 page / refuses /api/me|refuses /api/admin", unchecked("d")).shows("used to fetch /api/me,")
-        self.edit("a.ts", "", SETTLED)
+    def test_a_page_that_has_turned_worse_is_not_checked_until_that_is_gone_or_accepted(self):
+        for findings, flaw in (
+            ("refuses /api/me", "GET /api/me 401"),
+            ("misses /api/tag", "GET /api/tag 404"),
+            ("garbles /api/top", "GET /api/top 422"),
+            ("|".join(["fetches /api/me"] * 9), "GET /api/me 200, many times"),
+            ("shows nothing", "a blank page"),
+            ("shows Total: NaN", '"NaN" in the text'),
+            ("leaves /login", "sent on to /login"),
+        ):
+            self.edit("a.ts", "0 page / fetches /api/me", SETTLED)
+            for _ in range(2):
+                self.edit("a.ts", f"0 page / {findings}", unchecked("d")).shows(f"/ now gets {flaw}")
+            self.request("/", repeat=True)
+            self.edit("a.ts", "", SETTLED)
+            self.edit("a.ts", "0 page / fetches /api/me", SETTLED)
+            self.edit("a.ts", f"0 page / {findings}", unchecked("d"))
 
-    def test_a_new_fetch_that_finds_no_route_is_not_checked_once(self):
-        self.edit("a.ts", "0 page / misses /api/tag", unchecked("d")).shows("no route for /api/tag:")
-        self.edit("a.ts", "", SETTLED).lacks("no route")
-        self.edit("a.ts", "0 page / misses /api/tag|misses /api/cart", unchecked("d")).shows("no route for /api/cart:")
+    def test_a_component_that_no_checked_page_loads_is_a_doubt_of_its_own_verdict(self):
+        self.edit("src/App.tsx", "0 page / loads /src/App.tsx", SETTLED)
+        self.edit("src/Cart.tsx", "", unchecked("d")).shows("no checked page loads src/Cart.tsx")
+        self.edit("src/App.tsx", "", SETTLED)
 
-    def test_a_page_that_goes_blank_is_not_checked_once_each_time(self):
-        for _ in range(2):
-            self.edit("a.ts", "0 page / shows nothing", unchecked("d")).shows("nothing renders at /:")
-            self.edit("a.ts", "", SETTLED).shows("GET / 200 with a blank page").lacks("renders")
-            self.edit("a.ts", "0 page /", SETTLED).shows("/ renders")
-
-    def test_a_new_bad_request_or_junk_in_the_text_is_not_checked_once(self):
-        self.edit("a.ts", "0 page / garbles /api/top", unchecked("d")).shows("/ sends a bad request to /api/top:")
-        self.edit("a.ts", "", SETTLED)
-        self.edit("a.ts", "0 page / garbles /api/top|shows NaN", unchecked("d")).shows('/ shows "NaN":').lacks("bad")
-        self.edit("a.ts", "", SETTLED)
+    def test_a_page_that_time_ran_out_on_is_still_busy_and_the_next_wait_finishes(self):
+        self.edit("a.ts", "0 page / takes 9", still_busy("d"), timeout=5)
+        self.edit("", "", SETTLED).shows("/ renders", "Changed: a.ts")
 
     def test_how_the_starts_page_began_is_no_doubt(self):
         self.new_world()
@@ -2939,34 +3046,128 @@ class PagesTest(StoryTest):
             reply = self.edit("a.ts", f"0 page / lacks cdn.test|{findings}", verdict)
         reply.shows("cdn.test", "--browser-host")
 
-    def test_a_page_that_used_to_stay_and_goes_on_to_a_login_is_not_checked(self):
-        self.edit("a.ts", "0 page / leaves /login", unchecked("d")).shows("goes on to /login")
-        self.edit("a.ts", "", SETTLED).shows("went on to /login")
-
     def test_with_no_browser_an_edit_to_a_script_is_not_checked_unless_the_person_chose_that(self):
         self.world.browser_problem = "none was found"
         self.edit("a.ts", "", unchecked("d")).shows("none was found")
         self.edit("a.css", "", SETTLED)
         self.edit("a.ts", "", SETTLED, client=self.world.client(browser="none")).shows("no browser ran it")
 
-    def test_a_verdict_loads_every_page_that_was_named_until_one_fails(self):
-        for path in ("/a", "/b", "/c"):
-            self.world.scripts[path] = []
+    def test_a_verdict_loads_every_page_that_was_named_side_by_side_until_one_fails(self):
+        for path in ("/a", "/b", "/c", "/d", "/e", "/f", "/g"):
+            self.world.scripts[path] = [("takes", "2")]
             self.request(path)
-        self.edit("a.ts", "", SETTLED).shows("/, /a, /b and /c render in a browser")
-        self.world.loads.clear()
-        self.edit("a.ts", "0 page /a throws TypeError: no cart", broken("d")).shows("/a fails")
-        self.assertEqual(self.world.loads, ["/c", "/b", "/a"])
-        self.edit("a.ts", "0 page /a ; 0 page / throws TypeError: no menu", broken("d")).shows("/ fails")
+        self.edit("a.ts", "", SETTLED).shows("8 pages render in a browser")
+        self.edit("a.ts", "0 page /f throws TypeError: no cart", broken("d")).shows("/f fails")
+        self.edit("a.ts", "0 page /f ; 0 page / throws TypeError: no menu", broken("d")).shows("/ fails")
 
     def test_a_file_that_a_page_fetched_is_loaded_but_not_a_servers_own_of_that_name(self):
         self.new_world()
         self.world.save("app.js public/app.js")
         self.world.play(seconds=1)
-        self.world.scripts["/"] = [("fetches", "/app.js")]
+        self.world.scripts["/"] = [("loads", "/app.js")]
         self.server("d", "npm start", url="/")
         self.edit("public/app.js", "", SETTLED)
         self.edit("app.js public/app.js", "", unchecked("d")).shows("from before app.js")
+
+
+class ChangesTest(StoryTest):
+    """A verdict shows the lines that have gone and come in each check's answer."""
+
+    def setUp(self):
+        super().setUp()
+        self.world.bodies["/"] = "Shop"
+        self.server("d", "uvicorn app:app --reload", url="/")
+
+    def check(self, path, text):
+        self.world.bodies[path] = text
+        self.request(path)
+
+    def change(self, path, text):
+        return self.edit("a.py", f"{RELOAD} ; 0 body {path} {text}", SETTLED)
+
+    def test_a_label(self):
+        self.check("/tasks", "Tasks\nFinished")
+        self.change("/tasks", "Tasks\nCompleted").shows("GET /tasks has changed:\n  - Finished\n  + Completed\nChanged")
+        self.edit("a.py", RELOAD, SETTLED).shows("No answer has changed").lacks("Completed")
+        self.change("/tasks", "Completed\nTasks").shows("another order in GET /tasks").lacks("No answer")
+
+    def test_a_list_that_is_now_empty_is_cut_to_its_start_and_counted(self):
+        self.check("/breads", "\n".join(f"Bread {letter * 9}" for letter in "abcdefghijklmnopqrstuvwxyz"))
+        reply = self.change("/breads", "No breads.").shows(
+            "  - Bread aaaaaaaaa | Bread b", "(26 lines)\n  + No breads."
+        )
+        self.assertLess(len(reply), 400)
+
+    def test_a_field_of_json_that_is_renamed(self):
+        self.check("/api", '{"items": [{"due": "May", "id": 1}], "tags": []}')
+        reply = self.change("/api", '{"tags": [], "items": [{"id": 1, "until": "May"}]}')
+        reply.shows('  - items[].due: "May"\n  + items[].until: "May"\n')
+
+    def test_a_clock_is_left_out_and_a_price_that_is_edited_three_times_is_not(self):
+        self.check("/health", '{"time": CLOCK, "price": 5}')
+        self.edit("a.py", RELOAD, SETTLED).shows("No answer has changed")
+        for price in (6, 7, 8):
+            reply = self.change("/health", f'{{"time": CLOCK, "price": {price}}}').lacks("time")
+            reply.shows(f"  - price: {price - 1}\n  + price: {price}\n")
+        self.world.requests.clear()
+        self.edit("a.py", RELOAD, SETTLED).shows("No answer has changed")
+        self.assertEqual(self.world.requests, ["80/health", "80/"])
+
+    def test_only_a_plain_get_is_sent_again_to_find_a_clock(self):
+        self.world.bodies["/order"] = "order CLOCK"
+        self.request("/order", method="POST", repeat=True)
+        self.edit("a.py", RELOAD, SETTLED).shows("POST /order has changed")
+        self.assertEqual(self.world.requests.count("80/order"), 2)
+
+    def test_a_change_that_several_share_is_shown_once_and_all_fit_their_room(self):
+        for number in range(20):
+            self.check(f"/{number}", f"Menu\n{'old ' * 99}{chr(97 + number)}")
+        self.world.bodies.update({f"/{n}": f"Navigation\n{'old ' * 99}{chr(97 + n)}" for n in range(20)})
+        self.edit("a.py", RELOAD, SETTLED).shows("GET /0, GET /1 and 18 more have changed:\n  - Menu\n  + Navigation\n")
+        self.world.bodies.update({f"/{n}": f"Navigation\n{'new ' * 99}{chr(97 + n)}" for n in range(20)})
+        self.assertLess(len(self.edit("a.py", RELOAD, SETTLED).shows("More has changed in")), 1800)
+
+    def test_a_long_line_is_cut_to_what_differs_but_masked_first(self):
+        self.world.registry.secrets.learn([("API_KEY", "sk-made-up-0123456789abcdef")])
+        line = "word " * 99 + "sk-made-up-0123456789abcdef" + " and so on" * 3
+        self.check("/long", f"{line} old {line}")
+        self.change("/long", f"{line} new {line}").shows("so on old word", "so on new word").lacks("cdef|sk-m")
+
+    def test_a_request_after_the_edit_does_not_hide_the_change_or_pass_for_none(self):
+        self.world.play(f"0 save a.py ; {RELOAD} ; 0 body / Store", 1)
+        self.request("/")
+        self.edit("", "", SETTLED).shows("  - Shop\n  + Store")
+        self.world.play(f"0 save a.py ; {RELOAD}", 1)
+        self.check("/new", "New")
+        self.edit("", "", SETTLED).lacks("No answer has changed")
+
+    def test_each_client_is_shown_a_change_once(self):
+        other = self.world.client()
+        self.change("/", "Store").shows("+ Store")
+        self.edit("", "", SETTLED, client=other).shows("  - Shop\n  + Store")
+        self.edit("", "", NO_REACTION, client=other).lacks("Store")
+
+    def test_a_change_is_counted_from_before_a_failure(self):
+        self.edit("a.py", f"{RELOAD} ; 0 serve / 500 ; 0 body / Oops", broken("d")).lacks("has changed")
+        self.edit("a.py", f"{RELOAD} ; 0 serve / 200 ; 0 body / Shop", SETTLED).shows("No answer has changed")
+
+
+class VerdictTest(unittest.TestCase):
+    def test_the_weightiest_finding_decides_and_a_success_needs_a_proof(self):
+        kind = product.Kind
+        for kinds, first_line, exit_code in (
+            ([kind.RELOADED, kind.WORSE, kind.UNSETTLED, kind.CRASHES], "Errors in d3.", 1),
+            ([kind.RELOADED, kind.WORSE, kind.UNSETTLED], "Still busy: d2.", 2),
+            ([kind.RELOADED, kind.WORSE], "Not checked: d1.", 2),
+            ([kind.PASSES, kind.WORSE], "No daemon reacted; nothing was checked.", 2),
+            ([kind.PASSES], "No daemon reacted; nothing was checked.", 0),
+            ([kind.RELOADED, kind.ECHO], "All settled; no new errors.", 0),
+        ):
+            verdict = product.verdict_of({f"d{n}": [product.Finding(each)] for n, each in enumerate(kinds)})
+            self.assertEqual((verdict.sentence.format(*verdict.names), verdict.exit_code), (first_line, exit_code))
+
+    def test_no_two_kinds_have_fallen_together(self):
+        self.assertEqual(len(product.Kind), len(product.Kind.__members__))
 
 
 class LawsTest(StoryTest):
@@ -2977,6 +3178,7 @@ class LawsTest(StoryTest):
     def stories(self, count):
         for seed in range(count):
             self.new_world()
+            self.project(" ".join(self.FILES))
             yield random.Random(seed)
 
     def some_server(self, rng):
@@ -2984,15 +3186,17 @@ class LawsTest(StoryTest):
         self.server("d", command, banner, url=rng.choice(["/", None]))
 
     def chatter(self, rng):
-        """What a server may print that is no sign of a reload."""
+        """What a server may do that is no reload, though it uses a reload's words."""
         lines = ("job 7 done", "GET / 200", "report generated", "order updated", "Watching queue orders")
-        return [f"{rng.random():.2f} say {rng.choice(lines)}" for _ in range(rng.randrange(3))]
+        lines += ("rebuilding cache\ndone", "1 change detected", "restarting consumer\nlistening", "compiled 3 rules")
+        steps = [f"say {line}" for line in lines] + ["spawn helper"]
+        return [f"{rng.random():.2f} {rng.choice(steps)}" for _ in range(rng.randrange(4))]
 
     def test_a_success_needs_evidence_that_is_newer_than_the_edit(self):
         for rng in self.stories(25):
             self.some_server(rng)
             for _ in range(4):
-                self.world.play(rng.choice(["", "0 say restarting\nlistening"]), rng.choice([0.2, 3]))
+                self.world.play(rng.choice(["", "0 reload restarting\nlistening"]), rng.choice([0.2, 3]))
                 rng.choice([self.wait, partial(self.request, "/"), bool])()
                 self.world.play(seconds=0.1)
                 self.world.save(rng.choice(self.FILES))
@@ -3018,9 +3222,9 @@ class LawsTest(StoryTest):
             for name, port in (("d", 80), ("e", 81)):
                 self.world.start(name, "node app.js", f"0 listen {port} ; {pages}", port=port, restart_on_edit=True)
                 self.world.boots[name] += f" ; 0.05 save {writes}"
-            self.world.save("gen.js=same")
             for path in statuses:
                 self.request(path)
+            self.world.save("gen.js=same")
             self.wait()
             for _ in range(5):
                 edited = rng.choice(["", "", "app.js"])
@@ -3030,7 +3234,7 @@ class LawsTest(StoryTest):
                 first_pid = next(self.world.pids)
                 self.wait()
                 self.assertEqual(next(self.world.pids) - first_pid - 1, 2 if edited else 0)
-                due = [f"80{path}" for path, status in statuses.items() if edited or status >= 500]
+                due = [f"80{path}" for path, status in statuses.items() if (edited or status >= 500) and status != 302]
                 self.assertEqual(sorted(self.world.requests), due)
 
 
@@ -3060,7 +3264,7 @@ class EditsTest(StoryTest):
         self.world.save(paths)
         began = self.world.now
         self.wait()
-        edited = self.world.registry.edits.after(began - 1)
+        edited = self.world.registry.daemons["d"].output.edits_after(began - 1)
         return {Path(path).relative_to(self.world.folder).as_posix() for path in edited}
 
     def test_a_file_in_any_language_is_an_edit(self):
@@ -3149,6 +3353,21 @@ class EditsTest(StoryTest):
         self.world.save("jobs.py")
         switch = " ".join(f"m{number}.ts" for number in range(1100))
         self.edit(switch, "0.1 types.say Found 0 errors", unchecked("d")).shows("before jobs.py", "and more")
+        self.world.call("restart", "d", timeout=1)
+        self.world.module.MAX_EDITS = 100
+        self.world.save("jobs.py")
+        self.edit(switch, "0.1 types.say Found 0 errors", unchecked("d")).shows("more edits than we can follow")
+
+    def test_many_test_files_push_out_no_edit_of_the_app(self):
+        self.server("d", "python app.py", url="/", restart_on_edit=True)
+        self.world.boots["d"] = "0 say SyntaxError: no ; 0.1 exit 1"
+        self.world.play("1 save app.py", 2)
+        self.edit(" ".join(f"tests/test_{number}.py" for number in range(50)), "", broken("d"))
+
+    def test_names_that_only_look_like_a_tests_or_like_settings(self):
+        self.server("d", "python app.py", url="/", restart_on_edit=True)
+        self.edit("openapi_spec.py", "", SETTLED).shows("restarted")
+        self.edit("purchases.json", "", NO_REACTION).lacks("restarted")
 
     def test_the_rest_of_the_repository_is_looked_at_and_a_look_that_is_cut_short_says_so(self):
         self.world.save(".git/HEAD web/a.ts shared/b.ts")
@@ -3168,7 +3387,7 @@ class LoadedTest(StoryTest):
         self.world.start("worker", "python worker.py", timeout=0)
         rebuilt = "0.1 types.say Found 0 errors."
         self.edit("a.test.js", rebuilt, SETTLED)
-        self.edit("app.js", rebuilt, unchecked("d")).shows("GET / 200; runs code from before app.js")
+        self.edit("app.js", rebuilt, unchecked("d")).shows("runs code from before app.js", "GET / 200")
         self.edit("jobs.py", "", NO_REACTION).shows("worker: runs code from before jobs.py", "before app.js")
         self.assertIn("not checked", self.world.call("list"))
         self.assertOk(self.wait("", "d", url="/"), "GET /: 200", "runs code from before app.js")
@@ -3178,7 +3397,40 @@ class LoadedTest(StoryTest):
         self.edit("", "", SETTLED).shows("worker: restarted")
         self.edit("a.test.js", rebuilt, SETTLED)
 
+    def test_a_reloads_words_are_no_reload(self):
+        self.project("app.py")
+        self.server("d", "python app.py", url="/")
+        self.edit("app.py", "0 serve / 200 rebuilding cache\ndone ; 0.2 say rebuilding cache\ndone", NO_REACTION).shows(
+            "runs code from before app.py"
+        )
+        self.new_world()
+        self.server("d", "fastapi dev", "Started reloader process [7] using WatchFiles\nrunning", url="/")
+        for file in ("data.json", "README.md"):
+            self.edit(file, "0.1 say 1 change detected", NO_REACTION).lacks("reloaded")
+        self.edit("a.py", f"0.1 say 1 change detected\nReloading...\n{TRACEBACK}", broken("d"))
+        self.edit("README.md", "0.1 say 1 change detected", broken("d")).shows("pear")
+
+    def test_a_build_that_ran_once_before_a_worker_makes_it_no_watcher(self):
+        self.project("worker.ts")
+        self.world.call("start", "d", command=["sh", "-c", "tsc && node worker.js"], workdir=self.world.folder)
+        self.edit("worker.ts", "0.2 say picked job 7", NO_REACTION).shows("runs code from before").lacks("rebuilt")
+
+    def test_a_migration_is_no_doubt_but_a_file_that_has_come_back_is(self):
+        self.project("views.py")
+        self.django()
+        self.edit("migrations/0012_tag.py", "", NO_REACTION).shows("has not loaded the new migrations/0012_tag.py")
+        self.edit("templates/a.html", "", SETTLED).lacks("0012")
+        os.remove(Path(self.world.folder, "views.py"))
+        self.wait()
+        self.edit("views.py templates/a.html", "", unchecked("d")).shows("not reacted to views.py")
+
+    def test_a_master_that_replaces_its_worker_has_loaded_nothing(self):
+        self.project("app.py")
+        self.server("d", "python -m gunicorn --preload app:app", url="/")
+        self.edit("app.py", "0.2 reload Booting worker", NO_REACTION).shows("runs code from before app.py")
+
     def test_a_watcher_that_misses_an_edit_is_not_checked(self):
+        self.project("views.py")
         self.tsc()
         self.server("api", "python manage.py runserver", "Watching for file changes with StatReloader\nready")
         self.edit("a.ts views.py", "0.1 types.say Found 0 errors.", unchecked("api")).shows("not reacted to views.py")
@@ -3211,28 +3463,31 @@ class LoadedTest(StoryTest):
         for name, port in (("api", 80), ("admin", 81)):
             self.server(name, "nodemon a.js", port=port, url="/", workdir=os.path.join(self.world.folder, name))
         self.edit("packages/fee.js", "0.1 types.say Found 0 errors", unchecked("admin", "api"))
-        self.edit("packages/fee.js", "0.1 api.say restarting\nlistening", SETTLED)
+        self.edit("packages/fee.js", "0.1 api.reload restarting\nlistening", SETTLED)
 
     def test_a_component_is_the_sites_and_not_that_of_a_reloader_beside_it(self):
+        self.project("lib/db.js")
         self.vite("web", port=81)
         self.server("d", "nodemon --watch server server/app.js", url="/")
         self.edit("src/App.tsx", "", SETTLED)
         self.edit("lib/db.js", "", unchecked("d"))
 
     def test_a_script_that_its_command_names_and_all_that_is_no_others_under_restart_on_edit(self):
+        self.project("main.rkt")
         self.server("api", "python -m uvicorn app:app --reload", url="/")
         self.world.start("d", "racket main.rkt", timeout=1)
         self.world.start("e", "./run", timeout=1, restart_on_edit=True)
-        self.edit("a.py", "0.1 api.say Reloading...\nready", SETTLED).lacks("restarted")
+        self.edit("a.py", "0.1 api.reload Reloading...\nready", SETTLED).lacks("restarted")
         self.edit("main.rkt a.lua", "", unchecked("api", "d")).shows("e: restarted")
 
     def test_our_restart_of_a_worker_does_not_vouch_for_a_server_that_missed_the_edit(self):
+        self.project("policy.py worker/send.py")
         self.server("api", "python -m uvicorn api.main:app --reload --reload-dir api", url="/")
         self.world.start("mail", "python -m worker", "0 say ready", restart_on_edit=True, timeout=1)
         self.edit("worker/send.py mail.py", "", SETTLED).shows("mail: restarted")
         self.edit("policy.py", "", unchecked("api")).shows("not reacted to policy.py")
         self.edit("worker/send.py", "", unchecked("api")).shows("not reacted to policy.py")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED).lacks("policy")
+        self.edit("api/main.py", "0.1 api.reload Reloading...\nstartup complete", SETTLED).lacks("policy")
 
     def test_a_test_runner_need_not_react_to_a_file_that_a_restarted_server_took_up(self):
         self.server("d", "node app.js", url="/", restart_on_edit=True)
@@ -3245,7 +3500,7 @@ class LoadedTest(StoryTest):
         self.edit(".env a.ts", "0.1 types.say Found 0 errors.", unchecked("api")).shows("from before .env")
         self.edit("a.py", "0.1 api.say Reloading...\nValueError: no port", broken("api")).lacks("Restart")
         self.edit(".env", "", broken("api")).shows("from before .env: restart it")
-        self.edit("a.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+        self.edit("a.py", "0.1 api.reload Reloading...\nstartup complete", SETTLED)
 
     def test_a_dot_env_above_a_servers_workdir_concerns_it(self):
         self.world.save(".git/HEAD api/main.py web/a.ts")
@@ -3259,7 +3514,7 @@ class LoadedTest(StoryTest):
         self.world.boots["api"] = "0 say ValueError: no port"
         self.world.call("restart", "api")
         self.edit(".env", "", broken("api")).shows("from before .env: restart it")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete ; 0.1 api.listen 80", SETTLED)
+        self.edit("api/main.py", "0.1 api.reload Reloading...\nstartup complete ; 0.1 api.listen 80", SETTLED)
 
     def test_a_settings_file_that_its_command_names_concerns_any_daemon(self):
         self.tsc()
@@ -3270,7 +3525,7 @@ class LoadedTest(StoryTest):
         self.edit("a.ts conf/redis.conf proxy.yml", rebuilt, unchecked("db", "proxy")).shows("before conf/redis.conf")
 
     def test_a_file_that_is_not_code_belongs_with_the_nearest_code(self):
-        self.world.save("api/main.py web/main.ts")
+        self.world.save("api/main.py api/queries/cart.sql web/main.ts")
         self.world.play(seconds=1)
         self.tsc()
         self.server("api", "python -m uvicorn api.main:app --reload", url="/")
@@ -3279,7 +3534,7 @@ class LoadedTest(StoryTest):
         self.edit(theirs, "0.1 types.say Found 0 errors", SETTLED).lacks("restarted")
         self.edit("compose.yaml api/cart.json api/a.md web/main.ts worker.py", "", SETTLED).shows("worker: restarted")
         self.edit("api/queries/cart.sql", "", unchecked("api")).shows("not reacted to api/queries/cart.sql")
-        self.edit("api/main.py", "0.1 api.say Reloading...\nstartup complete", SETTLED)
+        self.edit("api/main.py", "0.1 api.reload Reloading...\nstartup complete", SETTLED)
 
     def test_a_library_beside_the_workdirs(self):
         self.world.save(".git/HEAD admin/a.ts rates/a.js mail/a.js shared/fee.js")
@@ -3326,13 +3581,9 @@ class TurnEndTest(StoryTest):
         self.assertIn("d: down (exit code 3)", self.end("a.ts", "0 web.serve / 200 ; 0.1 exit 3"))
         self.assertEqual(self.end("a.ts"), "")
 
-    def test_an_error_of_the_first_start_blocks_only_if_its_file_is_edited(self):
-        for file, blocks in (("b.ts", False), ("a.ts", True)):
-            self.new_world()
-            self.world.save("a.ts")
-            self.world.play(seconds=1)
-            self.tsc("d", f"0 say {TS_ERROR}")
-            self.assertEqual("TS1" in self.end(file, f"0.1 say {TS_ERROR}"), blocks)
+    def test_an_error_of_the_first_start_does_not_block(self):
+        self.tsc("d", f"0 say {TS_ERROR}")
+        self.assertEqual(self.end("a.ts", f"0.1 say {TS_ERROR}"), "")
 
     def test_it_blocks_three_times_in_a_turn(self):
         self.tsc("d")
@@ -3401,7 +3652,7 @@ class TurnEndTest(StoryTest):
 
     def test_a_fault_of_ours_lets_the_turn_end(self):
         self.tsc("d")
-        self.world.module.Review = None
+        self.world.module.verdict_of = None
         self.assertEqual(self.end("a.ts", f"0.1 say {TS_ERROR}"), "")
 
 
@@ -3422,7 +3673,7 @@ class EditTest(PatientTest):
         puppets["web"].print("page reload a.ts\n")
         reply = self.working(puppets["tsc"], f"print('Watching\\n{TS_ERROR}')")
         self.assertOk(reply, "Errors in tsc.\nFrom tsc: 1 error\n  2: a.ts", "api:\n  1: reloaded", "web:\n  1: page")
-        self.assertRegex(reply, r"\nNo news from quiet. Not waited for: job, .*$")
+        self.assertRegex(reply, r"\nNo news from quiet.\nNot waited for: job, .*$")
         Path(self.folder, "a.ts").touch()
         self.assertOk(self.working(puppets["tsc"], "print('change detected\\nFound 0 errors')"), "All settled", "a.ts")
         self.assertNotIn("error", self.call("list"))
@@ -3820,7 +4071,7 @@ class RequestTest(AppTest):
         self.assertOk(self.request("/login", method="POST", body="csrf=1"), "POST /login: 303\nIt redirects to /me")
         self.assertOk(self.request("/me"), 'GET /me: 200\n  | "Zoe"')
         self.write("bug.py", "")
-        self.assertOk(self.wait(), "Errors in d.", "GET /me 500, GET /me 500")
+        self.assertOk(self.wait(), "Errors in d.", "GET /me 500")
         self.request("/logout", repeat=False)
         self.assertOk(self.request("/me"), "GET /me: 401")
 
@@ -3906,8 +4157,8 @@ class BrowserTest(AppTest):
             ("", module % "sum", "does not provide an export named 'sum'"),
             ("Promise.reject(new Error('no cart'))", "", "Error: no cart"),
             ("fetch('/wrong').then(answer => answer.json())", "", "SyntaxError"),
-            ("", "<script src=/absent.js></script>", "a script did not load: GET /absent.js gave 404"),
-            ("setTimeout(() => fetch('/boom'), 320)", "", "GET /boom gave 500"),  # as a lazy page does under React
+            ("", "<script src=/absent.js></script>", "a script did not load: GET /absent.js 404"),
+            ("setTimeout(() => fetch('/boom'), 320)", "", "GET /boom 500"),  # as a lazy page does under React
             (f"setTimeout(() => {{ {spin}; setTimeout(() => null.late, 100) }}, 100)", "", "reading 'late'"),
             ("try { null.a } catch (error) { console.error('%o', error) }", "", "TypeError"),
         ):
@@ -3936,9 +4187,7 @@ class BrowserTest(AppTest):
         script = "console.error('no %s', 'key'); fetch('/me'); new EventSource('/events'); alert('hi');"
         script += "document.write(6 * 7)"
         reply = self.load(script, assets)
-        self.assertOk(
-            reply, "GET /: 200\nThe page renders", "console.error: no key", "/me gave 401", "dialog: hi", "| 42"
-        )
+        self.assertOk(reply, "GET /: 200\nThe page renders", "console.error: no key", "/me 401", "dialog: hi", "| 42")
         self.assertOk(self.load("Chart.draw()", assets), "GET /: 200", "stats.invalid is blocked", "--browser-host")
         self.assertOk(
             self.load("history.replaceState(0, '', '/login')"), "GET /: 200\nIn a browser it went on to /login"
@@ -3954,13 +4203,28 @@ class BrowserTest(AppTest):
         self.assertOk(self.load("", "<canvas></canvas>"), "GET /: 200\nThe page renders")
         self.assertOk(self.load(shadow, "<p></p>"), "GET /: 200\nThe page renders")
 
-    def test_a_new_fetch_that_finds_no_route_or_a_value_that_is_missing_is_not_checked(self):
+    def test_what_throws_nothing_and_is_worse_than_before_is_not_checked(self):
         self.page("", "Nancy's undefinedness")
         self.app(url="/")
-        self.page("fetch('/tags'); fetch('/me')")
-        self.assertOk(self.wait(), "Not checked: d.", "no route for /tags:")
-        self.page("document.write('$' + [].total * 2, ' ', {})", "Shop " * 999)
-        self.assertOk(self.wait(), "Not checked: d.", '/ shows "NaN", and / shows "[object Object]":')
+        again = "const again = () => fetch('/echo?' + Date.now()).then(() => setTimeout(again, 50)); again()"
+        self.page(f"fetch('/tags'); {again}", "Shop<link rel=stylesheet href=/wrong.css>")
+        self.assertOk(self.wait(), "Not checked: d.", "gets GET /tags 404", "GET /wrong.css 404", "many times")
+        self.page("document.write('$' + [].total * 2, ' ', {})", "Shop " * 99)
+        self.assertOk(self.wait(), "Not checked: d.", '/ now gets "NaN" in the text', '"[object Object]"')
+
+    def test_what_a_style_hides_has_gone_though_the_page_has_no_script(self):
+        page = "<style>.hidden {display: none}</style>Shop<table class=%s><tr><td>Rent<td>900</table>"
+        self.write("index.html", page % "wide")
+        self.app(url="/")
+        self.write("index.html", page % "hidden")
+        self.assertOk(self.wait(), "All settled", "/ has changed:\n  - Rent 900\n")
+
+    def test_a_request_that_one_of_our_daemons_refuses_under_cors_is_a_failure(self):
+        self.app("api")
+        api = self.port
+        self.app()
+        reply = self.load(f"fetch('http://localhost:{api}/echo').catch(() => 0)")
+        self.assertFails(reply, "GET /: 200\nThe page fails", "GET /echo failed (CORS)")
 
     def test_plain_files_are_checked_after_each_edit_and_never_from_a_cache(self):
         self.page("", "Shop<script src=a.js></script>")
@@ -3989,8 +4253,8 @@ class BrowserTest(AppTest):
         for script in ("6 * 7", "return 42", "await Promise.resolve(42)", "(async () => 42)()", "async () => 42"):
             self.assertOk(self.request("/", script=script), "GET /: 200", "returned:\n  | 42")
         self.assertFails(self.request("/", script="cart.add()"), "GET /: 200", "threw:\n  | ReferenceError")
-        self.assertFails(self.request("/", script="fetch('/boom', {method: 'POST'})"), "GET /: 200", "/boom gave 500")
-        self.assertOk(self.wait().lacks("but logged"), "Errors in d.", "POST /boom")
+        self.assertFails(self.request("/", script="fetch('/boom', {method: 'POST'})"), "GET /: 200", "/boom 500")
+        self.assertOk(self.wait().lacks("but logged"), "Errors in d.", "a script on / failed")
         self.assertFails(self.request("/", script="setTimeout(() => null.a)"), "GET /: 200", "fails after the script")
 
     def test_the_server_is_asked_once_and_headers_go_to_its_origin_alone(self):
@@ -5540,6 +5804,12 @@ class SideBySide(unittest.TestSuite):
         with ThreadPoolExecutor(self.width) as pool:
             list(pool.map(lambda test: test(result), self))
         return result
+
+
+def virtual_time():
+    """The tests in virtual time alone, for `make test-virtual`."""
+    classes = [each for each in globals().values() if isinstance(each, type) and issubclass(each, VirtualTest)]
+    return unittest.TestSuite(map(unittest.defaultTestLoader.loadTestsFromTestCase, classes))
 
 
 def load_tests(loader, suites, pattern):
