@@ -77,13 +77,14 @@ What acts on the machine
 
 For an auditor, these are the only sections that act on the machine:
 
-    Keeper          starts the daemon and `ps`, and sends the signals. Makes and removes the browser's profile
-    Process trees   starts keepers and `lsof`; on Windows, starts and ends the daemon. Asks the kernel who listens
+    Keeper          starts the daemon and `ps`, and sends the signals
+    Process trees   starts keepers and `lsof`; on Windows, starts and ends the daemon. Asks the kernel who listens.
+                    Makes the browser's profile in the temporary folder, and starts the helper that removes it
     HTTP            sends a request to a daemon's own port, which the section Sending has chosen
     Edits           runs `git ls-files`, lists the project's files, and reads those that have changed
     Secrets         reads .env files, to know what to mask
-    Browser         starts Chrome, Edge or Chromium, with a new profile in the temporary folder, and runs pages and
-                    the agent's script in it. It reaches loopback only, unless --browser-host allows more
+    Browser         starts Chrome, Edge or Chromium on that profile, and runs pages and the agent's script in it.
+                    It reaches loopback only, unless --browser-host allows more
     Daemons         writes files, under --log-dir alone
     Checking        repeats requests after an edit, and runs `ruby -c` or `php -l` on edited files
     Tools           starts a daemon again during a wait or a request, if its start asked for restart_on_edit
@@ -239,9 +240,11 @@ QUESTION_TIME = 5  # idle at a question, before a wait says so
 RETRY_PAUSE = 0.3  # after the first request that finds the server not ready; it grows by half each time
 BODY_TIMEOUT = 10  # from the first byte of an HTTP answer to the last that we read
 LOG_DELAY = 1  # by which an access line may follow its answer
-BROWSER_TIMEOUT = 10  # for the browser to start or to answer, and for a page to run a script of ours
-PING_TIMEOUT = 1  # for a browser that may have hung to show that it has not
-PAGE_TIMEOUT = 25  # for a page's scripts to arrive
+BROWSER_TIMEOUT = 20  # for a browser to answer, whatever its pages do. After that it has hung
+BROWSER_IDLE = 60  # with no page to load, after which its process ends
+BROWSER_GRACE = 1  # for it to stop, and for an answer that we can do without
+ENDLESS_TIME = 5  # of processor time in one go, after which a script is taken to run without end
+PAGE_TIMEOUT = 60  # for a page to come to rest, however long the call may take
 PAGE_QUIET = 0.5  # with no request, after which a page is at rest. React holds a lazy page back for 0.3
 PAGE_CHATTER = 3  # after its last script, for a page that keeps working or making requests
 PAGE_PATIENCE = 5  # after its last script, for a request that gets no answer, such as a long poll
@@ -472,15 +475,15 @@ def encodable(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     """Cut the middle out of `text` so that it takes at most `limit` bytes."""
-    data = text.encode()
+    data = encodable(text).encode()
     half = (limit - len(CUT)) // 2
-    return text if len(data) <= limit else (data[:half] + CUT.encode() + data[-half:]).decode(errors="ignore")
+    return (data if len(data) <= limit else data[:half] + CUT.encode() + data[-half:]).decode(errors="ignore")
 
 
 def start_of(text: str, limit: int) -> str:
     """Cut the end off `text` so that it takes at most `limit` bytes."""
-    data = text.encode()
-    return text if len(data) <= limit else data[: limit - len("...")].decode(errors="ignore") + "..."
+    data = encodable(text).encode()
+    return (data if len(data) <= limit else data[: limit - len("...")] + b"...").decode(errors="ignore")
 
 
 class Row(NamedTuple):
@@ -512,7 +515,7 @@ def fold_repeats(lines: Iterable[Line]) -> list[Row]:
 
 def reply_bytes(rows: Iterable[object]) -> int:
     """The bytes that these take in a reply, one to a line."""
-    return sum(len(str(row).encode()) + 1 for row in rows)
+    return sum(len(str(row).encode(errors="backslashreplace")) + 1 for row in rows)
 
 
 def first_that_fit(items: list[T], room: int) -> list[T]:
@@ -1045,7 +1048,6 @@ FRAMEWORKS = (  # of two whose banners a program prints, the first printed is it
         config=r"next\.config\.\w+",
         route=next_route,
         echo=r"\[browser\]",
-        runs_after_load=True,
     ),
     Framework(
         "Rails",
@@ -2257,22 +2259,14 @@ def read_some(source: int, most: int) -> bytes:
         return b""
 
 
-def remove_folder(path: str) -> None:
-    import shutil
-
-    shutil.rmtree(path, ignore_errors=True)
-
-
-def keep(
-    spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], stop_timeout: float, profile: str
-) -> None:
+def keep(spec: tuple[list[bytes], bytes, dict[bytes, bytes]], ends: list[int], stop_timeout: float) -> None:
     """The keeper's life. Its stdin is a socket to the server, on which it also reports: see `TreeEvent`.
 
     The byte "g" there means go, and "e" end the daemon's input. Any other, the end of file, or a signal means stop.
-    `profile` names a browser's folder, which is to exist for just as long as the tree does.
     """
     # We hold the server's ends too, so that its death gives the daemon no SIGPIPE, hangup or end of file.
-    stdin, stdout, server_input, server_output = ends
+    # Any further ones we only hold, for as long as the tree lives.
+    stdin, stdout, server_input, server_output, *_ = ends
     for descriptor in ends:
         os.set_inheritable(descriptor, False)
     signals = prepare_keeper()
@@ -2280,8 +2274,6 @@ def keep(
     report("ready", int(adopts), os.getpid())
     if read_some(0, 1) != b"g":
         return
-    if profile:
-        os.mkdir(profile, 0o700)
     keeper = Keeper(launch(*spec, stdin, stdout), stdin, adopts, stop_timeout)
     sources = [signals, 0]
     report("started", keeper.leader)
@@ -2301,8 +2293,6 @@ def keep(
             keeper.must_stop = True
             if not order:  # the server has gone: drain the output, or a goodbye would block
                 sources = [signals, server_output]
-    if profile:
-        remove_folder(profile)
     os._exit(0)  # a stop is waiting for us, and there is nothing to tidy
 
 
@@ -2334,6 +2324,7 @@ PYTHON = os.path.realpath(sys.executable)  # past a virtual environment, which m
 
 # Under any of these, bare `vitest` runs once even on a terminal.
 AGENT_SIGNS = r"AI_AGENT|CLAUDE_?CODE|GEMINI_CLI|OPENCODE|CODEX_(SANDBOX|THREAD_ID)|(CURSOR|COPILOT)_AGENT|COPILOT_CLI"
+PLAYWRIGHT_CACHES = ("~/.cache", "~/Library/Caches", "~/AppData/Local")
 MAC_BROWSERS = ("Google Chrome", "Chromium", "Microsoft Edge")
 WINDOWS_BROWSERS = (r"Google\Chrome\Application\chrome", r"Microsoft\Edge\Application\msedge")
 
@@ -2414,7 +2405,7 @@ class Spec(NamedTuple):
     inherited: dict[str, str]
     restart_on_edit: bool = False
     by_agent: bool = True
-    profile: str = ""  # for a browser: its private folder. It gets our pipes as its debugging pipe
+    profile: Profile | None = None  # for a browser. It gets our pipes as its debugging pipe
 
     def is_twin_of(self, other: Spec) -> bool:
         """Whether both run the same command in the same folder."""
@@ -2479,7 +2470,7 @@ def process_age(started: bytes) -> float:
 TreeEvent = Any
 
 # Runs its arguments, which stay text, with our pipes where Chrome expects them: on descriptors 3 and 4.
-DEBUGGING_PIPE = ("/bin/sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh")
+DEBUGGING_PIPE = ("/bin/sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>"$TMPDIR/stderr"', "sh")
 FD_SETSIZE = 1024  # `select` takes no higher descriptor, and on macOS `poll` takes no terminal
 
 
@@ -2518,7 +2509,6 @@ class PosixTree:
         if not spec.program_exists():  # found out now, while a run that this would replace is still well
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), spec.command[0])
         env = {os.fsencode(key): os.fsencode(value) for key, value in spec.environment().items()}
-        self.profile = spec.profile
         words = [*DEBUGGING_PIPE, *spec.command] if spec.profile else spec.command
         encoded = (list(map(os.fsencode, words)), os.fsencode(spec.workdir), env)
         self.pty = spec.pty
@@ -2548,6 +2538,7 @@ class PosixTree:
                 stdout = theirs.enter_context(open(write_end, "wb", 0))
                 self.output = ours.enter_context(open(read_end, "rb", 0))
             ends = [file.fileno() for file in (stdin, stdout, self.input, self.output)]
+            ends += [spec.profile.lease.fileno()] if spec.profile else []
             if max(ends) >= FD_SETSIZE - 1:  # input takes one more
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             command = [interpreter(), "-I", "-S", "-B", "-c", KEEPER_BOOT, "mcp-daemonize keeper"]
@@ -2557,7 +2548,7 @@ class PosixTree:
             )
             self.close = ours.pop_all().close
         constants = {name: globals()[name] for name in KEEPER_GLOBALS.split()}
-        self.orders = (KEEPER_SOURCE, constants, (encoded, ends, stop_timeout, spec.profile))
+        self.orders = (KEEPER_SOURCE, constants, (encoded, ends, stop_timeout))
 
     def events(self) -> Iterator[TreeEvent]:
         """Yield the tree's output and its `TreeEvent`s in order, until it is gone. It blocks."""
@@ -2583,8 +2574,6 @@ class PosixTree:
         if self.leader and not event:
             yield ["lost"]
             self.kill_remains()
-            if self.profile:
-                remove_folder(self.profile)
         self.keeper.wait()
         yield event or ["gone"]
 
@@ -2845,11 +2834,6 @@ class WindowsTree:
         "sys.exit(not (k.AttachConsole(int(sys.argv[1])) and k.SetConsoleCtrlHandler(None, 1)"
         " and k.GenerateConsoleCtrlEvent(0, 0)))"
     )
-    # With no keeper, a helper removes a browser's profile once its input ends, as it does when we are killed.
-    SWEEP = (
-        "import os, shutil, sys, time; sys.stdin.read()\n"
-        "for _ in range(50):\n if os.path.exists(sys.argv[1]): shutil.rmtree(sys.argv[1], True); time.sleep(0.1)"
-    )
 
     def __init__(self, spec: Spec, stop_timeout: float) -> None:
         if spec.pty:
@@ -2859,7 +2843,6 @@ class WindowsTree:
         self.output, far_output = windows_pipe()
         far_input, self.input = windows_pipe()
         streams: dict[str, Any] = {"stdin": far_input, "stdout": far_output, "stderr": subprocess.STDOUT}
-        self.sweeper = None
         if spec.profile:
             spec, streams = windows_debugging_pipe(spec, far_input, far_output)
         program, line = windows_command(spec, env)
@@ -2868,10 +2851,6 @@ class WindowsTree:
             self.leader = subprocess.Popen(
                 line, executable=program, cwd=spec.workdir, env=env, bufsize=0, creationflags=flags, **streams
             )
-        if spec.profile:
-            sweep = [interpreter(), "-I", "-S", "-c", self.SWEEP, spec.profile]
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            self.sweeper = subprocess.Popen(sweep, creationflags=CREATE_NO_WINDOW, **streams)
         self.stop_timeout = stop_timeout
         self.stop_asked = False
         self.decided = threading.Event()  # it is to begin, or to stop
@@ -2976,8 +2955,6 @@ class WindowsTree:
     def close(self) -> None:
         self.input.close()
         windows_api().CloseHandle(self.job)
-        if self.sweeper and self.sweeper.stdin:
-            self.sweeper.stdin.close()
 
 
 def windows_listeners() -> list[Listener]:
@@ -3147,23 +3124,94 @@ def find_program(names: Iterable[str], env: dict[str, str]) -> str:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
-def find_browser(env: dict[str, str]) -> str:
-    """The machine's Chrome, Edge or Chromium, if it has one."""
-    names = ["google-chrome", "google-chrome-stable", "chromium", "chromium-browser", "microsoft-edge"]
+def find_browsers(env: dict[str, str]) -> list[str]:
+    """The machine's Chrome, Edge and Chromium. A headless shell comes first: it is quicker, and no person's browser."""
+    import glob
+
+    names = ["chrome-headless-shell", "chromium-headless-shell"]
+    for cache in PLAYWRIGHT_CACHES:
+        folder = glob.escape(os.path.expanduser(f"{cache}/ms-playwright"))
+        shells = glob.glob(f"{folder}/chromium_headless_shell-*/*/*headless?shell{'.exe' * WINDOWS}")
+        names += [re.sub(r"\.exe$", "", shell) for shell in sorted(shells)[-1:]]
+    names += ["google-chrome", "google-chrome-stable", "chromium", "chromium-browser", "microsoft-edge"]
     if sys.platform == "darwin":
         apps = product(("/Applications", os.path.expanduser("~/Applications")), MAC_BROWSERS)
         names += [f"{folder}/{app}.app/Contents/MacOS/{app}" for folder, app in apps]
     if WINDOWS:
         homes = (env.get("LOCALAPPDATA", ""), r"C:\Program Files", r"C:\Program Files (x86)")
-        names = [os.path.join(home, program) for program, home in product(WINDOWS_BROWSERS, homes)]
-    return find_program(names, env)
+        names += [os.path.join(home, program) for program, home in product(WINDOWS_BROWSERS, homes)]
+    found = filter(None, (find_program([name], env) for name in names))
+    return list({os.path.realpath(program): program for program in found}.values())
 
 
-def new_profile_path() -> str:
-    """Where a browser's private folder is to be. Chrome puts a socket in it, so the path must be short."""
-    import tempfile
+class Profile:
+    """A browser's private folder. It outlasts the browser's process, so that a login is kept, but never us.
 
-    return os.path.join(tempfile.gettempdir() if WINDOWS else "/tmp", f"mcp-daemonize-browser-{os.urandom(6).hex()}")
+    A small helper removes it once nobody holds the other end of its input, the `lease`: neither we nor the browser's
+    keeper. If that is killed too, a later run finds the folder's lock free, and removes it then.
+    """
+
+    PREFIX = "mcp-daemonize-profile-"
+    SWEEP = (
+        "import os, shutil, signal, sys, time\n"
+        "for number in (signal.SIGINT, signal.SIGTERM): signal.signal(number, signal.SIG_IGN)\n"  # a host's, to all
+        "sys.stdin.read()\n"
+        "for _ in range(50):\n"  # a browser that has lost its keeper may still be writing
+        " shutil.rmtree(sys.argv[1], True); time.sleep(0.3)\n"
+        " if not os.path.exists(sys.argv[1]): break"
+    )
+    # Chrome opens spare connections in case it needs them, and one of those blocks a server that has one thread.
+    PREFERENCES = '{"net": {"network_prediction_options": 2}}'
+
+    def __init__(self, program: str) -> None:
+        import tempfile
+
+        self.program = program
+        home = tempfile.gettempdir() if WINDOWS else "/tmp"  # Chrome puts a socket in it, so the path must be short
+        if "chromium" in program and os.path.isdir("/snap/chromium"):  # a snap has a /tmp of its own
+            home = os.path.expanduser("~/snap/chromium/common")
+            os.makedirs(home, exist_ok=True)
+        self.remove_abandoned(home)
+        self.path = tempfile.mkdtemp(prefix=self.PREFIX, dir=home)
+        self.data = os.path.join(self.path, "data")  # where the browser is told to keep its own
+        apart: Json = {"creationflags": CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+        apart.update(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=home)
+        command = [interpreter(), "-I", "-S", "-c", self.SWEEP, self.path]
+        sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, **apart)
+        assert sweeper.stdin
+        self.lease = sweeper.stdin
+        start_thread(sweeper.wait)
+        self.lock = open_private(os.path.join(self.path, "lock"))
+        self.lock.write(b"in use")
+        os.makedirs(os.path.join(self.data, "Default"))
+        with open(os.path.join(self.data, "Default", "Preferences"), "w") as file:
+            file.write(self.PREFERENCES)
+
+    @classmethod
+    def remove_abandoned(cls, home: str) -> None:
+        """Remove this user's profiles whose server has gone. One with an empty lock is still being made."""
+        import shutil
+
+        for folder in (os.path.join(home, name) for name in os.listdir(home) if name.startswith(cls.PREFIX)):
+            lock = os.path.join(folder, "lock")
+            with suppress(OSError):
+                if os.path.getsize(lock):
+                    open_private(lock).close()
+                    shutil.rmtree(folder)
+
+    def is_in_use(self) -> bool:
+        """Whether the browser has written to it. If not, a policy or a wrapper has given it the person's own."""
+        return len(os.listdir(self.data)) + len(os.listdir(os.path.join(self.data, "Default"))) > 2
+
+    def last_words(self) -> str:
+        """The line of the browser's stderr that best says why it has ended."""
+        lines = read_small_file(os.path.join(self.path, "stderr")).decode(errors="replace").splitlines()
+        telling = [line for line in lines if re.search("FATAL|sandbox", line)] or list(filter(str.strip, lines))[-1:]
+        return start_of(re.sub(r"^\[[^]]*\] *", "", telling[0]), 200) if telling else ""
+
+    def release(self) -> None:
+        self.lock.close()
+        self.lease.close()
 
 
 def is_root() -> bool:
@@ -3200,6 +3248,10 @@ class Url(NamedTuple):
     scheme: str = ""
     host: str = "localhost"  # only ever a name for the Host header: we connect to a listener's own address
     port: int = 0
+    fragment: str = ""  # with its #. Only a browser gets it
+
+    def __str__(self) -> str:
+        return shorten(self.path + self.fragment, 200)
 
     @property
     def bare_path(self) -> str:
@@ -3247,7 +3299,10 @@ class Request(NamedTuple):
         if body or self.method not in ("GET", "HEAD"):
             headers["content-length"] = str(len(body))
         lines = "".join(f"{name.title()}: {value}\r\n" for name, value in headers.items())
-        return f"{self.method} {self.url.path} HTTP/1.1\r\n{lines}Connection: close\r\n\r\n".encode() + body
+        return (
+            f"{self.method} {self.url.path} HTTP/1.1\r\n{lines}Connection: close\r\n\r\n".encode(errors="replace")
+            + body
+        )
 
 
 class Answer(NamedTuple):
@@ -3401,7 +3456,12 @@ class Cookies:
         self.jar: dict[tuple[str, str, str], Json] = {}  # by domain, path and name; each as the browser describes it
 
     def add(self, cookie: Json) -> None:
-        put_newest(self.jar, (cookie["domain"], cookie["path"], cookie["name"]), cookie, MAX_COOKIES)
+        put_newest(self.jar, self.key_of(cookie), cookie, MAX_COOKIES)
+
+    @staticmethod
+    def key_of(cookie: Json) -> tuple[str, str, str]:
+        """A cookie set with `Domain=localhost` comes back from the browser without its dot, and is the same one."""
+        return cookie["domain"].lstrip("."), cookie["path"], cookie["name"]
 
     def current(self) -> list[Json]:
         """Those that have not expired, the longest paths first. A session's cookie has no time, or a negative one."""
@@ -3426,7 +3486,7 @@ class Cookies:
             options = {key.lower(): text for key, _, text in rest}
             cookie: Json = {"name": name, "value": value, "httpOnly": "httponly" in options}
             cookie["secure"] = "secure" in options
-            cookie["domain"] = "." + options["domain"].lstrip(".") if options.get("domain") else url.host
+            cookie["domain"] = "." + options["domain"].lstrip(".").lower() if options.get("domain") else url.host
             cookie["path"] = options.get("path") or url.bare_path.rpartition("/")[0] or "/"
             with suppress(KeyError, TypeError, ValueError, OverflowError):  # it has no time, or none that we can read
                 cookie["expires"] = max(cookie_expiry(options), 0)
@@ -4104,49 +4164,26 @@ def source_place(script: str, line: int, column: int) -> tuple[int, int] | None:
 
 
 # ======================================================================================
-# Browser: one page in; its errors and its text out
+# Pages: what a load has shown, put together from the browser's events
 # ======================================================================================
-# We speak the DevTools protocol over Chrome's debugging pipe: JSON messages, each ended by NUL.
 
-BROWSER_FLAGS = (
-    "--headless --remote-debugging-pipe --no-first-run --no-default-browser-check --disable-gpu --disable-quic"
-    " --disable-background-networking --disable-component-update --disable-sync --disable-extensions --disable-breakpad"
-    " --no-proxy-server --ignore-certificate-errors --block-new-web-contents --mute-audio --use-mock-keychain"
-    " --password-store=basic --disable-dev-shm-usage --window-size=1280,800 --no-startup-window"
-    " --force-webrtc-ip-handling-policy=disable_non_proxied_udp"
-    # A page that we hand over has no address of its own, and Chrome would keep it from reaching loopback.
-    " --disable-features=LocalNetworkAccessChecks,BlockInsecurePrivateNetworkRequests"
-)
-BROWSER_HOSTS = ("localhost", "*.localhost", "127.0.0.1", "::1", "[::1]")  # that it may always reach
 CODE_REQUESTS = ("Document", "Script")
 DATA_REQUESTS = ("Fetch", "XHR")
 DEV_REQUEST = r"/(?:__?next|__nuxt|__vite|_nuxt/builds|_stcore|\.well-known|favicon)"  # no doing of the app's
-HAS_GRAPHICS = (  # whether a page shows something that has no text
-    "[...document.querySelectorAll('body *')].some(element => element.shadowRoot"
-    " || element.matches('canvas, img, svg, video, iframe, object, embed, input, textarea, button'))"
-)
-WHEN_IDLE = (
-    "new Promise(done => requestIdleCallback(() => done([document.readyState, location.href,"
-    f" (document.body?.innerText ?? '').slice(0, 99999), {HAS_GRAPHICS}]), {{timeout: 500}}))"
-)
-AS_TEXT = (  # a script's value, once it has settled. Models also send a function that is to be called
-    "async function () { const value = await (typeof this == 'function' ? this() : this);"
-    " return typeof value == 'string' ? value : value?.outerHTML ?? JSON.stringify(value) }"
-)
-FRAME_PLACE = r"(?<=[ (])(/[^\s:]*):(\d+):(\d+)"  # a path, line and column, once `without_origin` has cut the URL
-STILL_LOADING = "the page had not finished loading in time"
 FAILED_FETCH = r"ReferenceError|Failed to fetch|Network ?Error"  # as a page shows that it lacks an outside host
-
-
-class BrowserFault(Exception):
-    """The browser cannot be used, or has not answered. The message says why."""
+REFUSED_SCRIPT = (  # as the browser's own log says so. It throws nothing then
+    r"^(?!\[Report Only|.*report-only|.*\.css\b)"
+    r"(?:(?:Refused to (?:load|execute)|Loading|Executing) (?:the |inline )?script|Failed to load module script"
+    r"|Failed to find a valid digest)"
+)
+STILL_LOADING = "the page had not finished loading in time"
 
 
 class PageError(NamedTuple):
     """Something that went wrong in a page."""
 
     message: str
-    frames: tuple[str, ...] = ()  # the first few, with the app's own before any library's
+    frames: tuple[str, ...] = ()  # the first few of the app's own, with whole URLs
     is_caught: bool = False  # it was only logged, as an error boundary does with a crash
     is_of_server: bool = False  # a daemon gave a 5xx, or failed to serve a script
 
@@ -4177,6 +4214,7 @@ class Page:
         self.blocked: set[str] = set()  # the outside hosts from which it wanted code or data
         self.files: set[tuple[int, str]] = set()  # the port and path of all that our daemons gave it with a 2xx
         self.fetches: Counter[Fetch] = Counter()
+        self.writes: dict[str, None] = {}  # its requests that may have changed something
         self.path = ""  # where it ended up
         self.lines: list[str] = []  # its visible text
         self.is_blank = False  # it has neither text nor graphics
@@ -4189,402 +4227,27 @@ class Page:
 
     def fail(self, error: PageError, key: object = None) -> None:
         if len(self.errors) < MAX_PAGE_ERRORS:
-            self.errors[key or error.message] = error
+            self.errors.setdefault(key or error.message, error)
 
     def remark(self, text: str) -> None:
         if len(self.remarks) < MAX_PAGE_ERRORS:
-            self.remarks[shorten(text, MAX_SHAPE_CHARS)] = None
-
-
-class Visit(NamedTuple):
-    """A page to load. We already have its answer, and hand that to the browser, so the server is asked once."""
-
-    request: Request  # with a whole URL
-    answer: Answer
-    cookies: Cookies
-    ports: set[int]  # our daemons'
-    is_working: Callable[[], bool] | None  # whether the server is still running the page's code
-
-
-def without_origin(text: str) -> str:
-    """Text with its loopback URLs cut down to their paths."""
-    return re.sub(rf"https?://(?:{LOOPBACK})(?::\d+)?(/[^\s?:)'\"]*)(?:\?[\w=&.%-]*)?", r"\1", text)
-
-
-def page_error(thrown: Json, place: str = "", is_caught: bool = False) -> PageError:
-    """An error, from the browser's description of what was thrown or logged. `place` stands in for a missing stack."""
-    text = str(thrown.get("description", thrown.get("value", "an error")))[: MAX_ERROR_BYTES * 2]
-    message, *frames = re.split(r"\n\s+(?=at )", without_origin(text))
-    own = [frame for frame in frames if not re.search(LIBRARY, frame)]
-    places = own[:3] or frames[:1] or filter(None, [without_origin(place)])
-    return PageError(shorten(message.strip().split("\n")[0], MAX_SHAPE_CHARS), tuple(places), is_caught)
-
-
-def thrown_error(details: Json) -> PageError:
-    """An error, from the browser's details of an exception."""
-    place = ""
-    if details.get("url"):
-        place = f"at {details['url']}:{details['lineNumber'] + 1}:{details['columnNumber'] + 1}"
-    return page_error(details.get("exception", {"value": details["text"]}), place)
-
-
-class DevTools:
-    """One running browser, under a keeper, and our pipe to it."""
-
-    def __init__(self, loop: Loop, spec: Spec) -> None:
-        self.loop = loop
-        self.tree = Tree(spec, PING_TIMEOUT)
-        self.ending = ""  # why it can no longer be used
-        self.unfinished = bytearray()  # the start of its next message
-        self.ids = count(1)
-        self.responses: dict[int, Json | None] = {}  # those that someone waits for
-        self.on_event: Callable[[Json], None] | None = None
-        stream = open(os.dup(self.tree.input.fileno()), "wb")  # noqa: SIM115
-        self.outbox = Outbox(stream, lambda: None, MAX_BROWSER_BYTES)
-        loop.relay(self.tree.events(), self.handle)
-
-    def handle(self, event: TreeEvent) -> None:
-        """Take in a chunk of its messages, or a `TreeEvent` of its tree."""
-        if isinstance(event, bytes):
-            self.receive(event)
-        elif event[0] == "ready":
-            self.tree.begin()
-        elif event[0] != "started":
-            self.stop("the browser has ended")
-        if event[:1] == ["gone"]:
-            self.tree.close()
-
-    def receive(self, chunk: bytes) -> None:
-        """Hand each whole message to whoever waits for it."""
-        if self.ending:
-            return
-        self.unfinished += chunk
-        if len(self.unfinished) > MAX_BROWSER_BYTES:
-            return self.stop("the browser sent more than we can take")
-        if b"\0" not in chunk:
-            return
-        *messages, self.unfinished = self.unfinished.split(b"\0")
-        try:
-            for message in map(json.loads, messages):
-                if message.get("id") in self.responses:
-                    self.responses[message["id"]] = message
-                elif self.on_event and "method" in message:
-                    self.on_event(message)
-        except (ValueError, LookupError, AttributeError, TypeError, RecursionError):
-            self.stop("the browser does not speak the DevTools protocol")
-
-    def stop(self, why: str) -> None:
-        """End the browser, for that reason. Its keeper then removes its profile."""
-        if not self.ending:
-            self.ending = why
-            self.unfinished = bytearray()
-            self.tree.stop()
-            self.outbox.put(b"")
-
-    def tell(self, session: str, method: str, /, **params: object) -> int:
-        """Send a command to a tab's session, or with none to the browser. Returns its id."""
-        message: Json = {"id": next(self.ids), "method": method, "params": params}
-        if session:
-            message["sessionId"] = session
-        self.outbox.put(json.dumps(message).encode() + b"\0")
-        return int(message["id"])
-
-    def ask(self, deadline: float, session: str, method: str, /, **params: object) -> Steps[Json | None]:
-        """The result of a command: empty if it was refused, and None if it has not come by the deadline."""
-        number = self.tell(session, method, **params)
-        self.responses[number] = None
-        yield from self.loop.until(lambda: self.responses[number] or self.ending, deadline - time.monotonic())
-        response = self.responses.pop(number)
-        if self.ending:
-            raise BrowserFault(self.ending)
-        return response and response.get("result", {})
-
-
-class Tab:
-    """Loads one page, and follows the browser's events meanwhile."""
-
-    def __init__(self, devtools: DevTools, visit: Visit, deadline: float) -> None:
-        self.devtools = devtools
-        self.loop = devtools.loop
-        self.visit = visit
-        self.deadline = deadline
-        self.target = ""  # the browser's id for the tab
-        self.session = ""  # and for our connection to it
-        self.pages = [Page()]  # the load, and then the script's part
-        self.is_handed_over = False  # whether the browser has been given the document
-        self.has_socket = False  # whether the page has opened a WebSocket
-        self.requests: dict[str, tuple[str, str, str]] = {}  # by id, the kind, method and URL of each pending one
-        self.scripts: dict[str, str] = {}  # by path, the request's id for each script whose map we may read
-        self.active_at = time.monotonic()  # when a request last began or ended
-        self.code_at = self.active_at  # when a script last arrived or ran
-
-    @property
-    def page(self) -> Page:
-        return self.pages[-1]
-
-    def ask(self, method: str, /, **params: object) -> Steps[Json]:
-        """The result of a command. Raises `BrowserFault` if none comes in time."""
-        deadline = min(self.deadline, time.monotonic() + BROWSER_TIMEOUT)
-        result = yield from self.devtools.ask(deadline, self.session, method, **params)
-        if result is None:
-            raise BrowserFault("the browser did not answer in time")
-        return result
-
-    def run(self) -> Steps[None]:
-        """Open the tab, load the page, run the script, and close the tab."""
-        try:
-            yield from self.open()
-            if (yield from self.rest()) and self.visit.request.script:
-                self.pages.append(Page())
-                yield from self.run_script()
-                yield from self.rest()
-            cookies = yield from self.devtools.ask(time.monotonic() + PING_TIMEOUT, "", "Storage.getCookies")
-            self.keep_cookies(cookies or {})
-        except BrowserFault as fault:
-            self.page.problem = str(fault)
-        finally:
-            self.devtools.on_event = None
-            self.devtools.tell("", "Target.closeTarget", targetId=self.target)
-
-    def open(self) -> Steps[None]:
-        """Open a tab with the client's cookies and no cache, and send it to the page."""
-        url = self.visit.request.url
-        self.target = (yield from self.ask("Target.createTarget", url="about:blank")).get("targetId", "")
-        attached = yield from self.ask("Target.attachToTarget", targetId=self.target, flatten=True)
-        if "sessionId" not in attached:
-            raise BrowserFault("the browser would not open a tab")
-        self.session = attached["sessionId"]
-        self.devtools.on_event = self.note
-        # Each must be answered first: a page that loads before then reports only some of its requests.
-        for method in ("Runtime.enable", "Page.enable", "Network.enable", "Network.clearBrowserCookies"):
-            yield from self.ask(method)
-        yield from self.ask("Page.setDownloadBehavior", behavior="deny")
-        # With a kept profile, a broken script would pass as its cached copy.
-        yield from self.ask("Network.setCacheDisabled", cacheDisabled=True)
-        yield from self.ask("Network.setBypassServiceWorker", bypass=True)
-        for cookie in self.visit.cookies.current():
-            yield from self.ask("Network.setCookie", **cookie)
-        pattern = {} if self.visit.request.headers else {"resourceType": "Document"}
-        yield from self.ask("Fetch.enable", patterns=[{"urlPattern": "*", **pattern}])
-        yield from self.ask("Page.navigate", url=url.origin + url.path)
-
-    def keep_cookies(self, result: Json) -> None:
-        """Make the browser's cookies the client's, as the page has left them."""
-        if "cookies" in result:
-            self.visit.cookies.jar.clear()
-        for cookie in result.get("cookies", ()):
-            fields = ("name", "value", "domain", "path", "httpOnly", "secure", *["expires"] * (cookie["expires"] > 0))
-            self.visit.cookies.add({field: cookie[field] for field in fields})
-
-    def awaits_code(self) -> bool:
-        return any(kind in CODE_REQUESTS for kind, _, _ in self.requests.values())
-
-    def is_at_rest(self) -> bool:
-        """Whether its scripts have all come, and its other requests have paused or had their time."""
-        if self.awaits_code():
-            return False
-        if self.requests or (self.visit.is_working and self.visit.is_working()):
-            return self.loop.reached(self.code_at + PAGE_PATIENCE)
-        return self.loop.reached(min(self.active_at + PAGE_QUIET, self.code_at + PAGE_CHATTER))
-
-    def rest(self) -> Steps[bool]:
-        """Wait until the page is at rest and idle, and take its text. Returns false if it has stopped responding."""
-        deadline = min(self.deadline, time.monotonic() + PAGE_TIMEOUT)
-        while True:
-            # Not for long: a page that is stuck reports no more of its requests, and so never seems at rest.
-            patience = min(PAGE_CHATTER, deadline - time.monotonic())
-            yield from self.loop.until(lambda: self.is_at_rest() or self.devtools.ending, patience)
-            asked_at = time.monotonic()
-            if asked_at >= deadline:
-                raise BrowserFault(STILL_LOADING)
-            answer_by = min(deadline, asked_at + BROWSER_TIMEOUT)
-            options = {"expression": WHEN_IDLE, "awaitPromise": True, "returnByValue": True}
-            result = yield from self.devtools.ask(answer_by, self.session, "Runtime.evaluate", **options)
-            if result is None and answer_by < asked_at + PAGE_CHATTER:
-                raise BrowserFault(STILL_LOADING)
-            if result is None:
-                self.page.fail(PageError("the page does not respond: a script runs without end, or it has crashed"))
-                return False
-            state = result.get("result", {}).get("value")  # none, if it has just gone on to another page
-            has_loaded = isinstance(state, list) and (state[0] == "complete" or self.requests)
-            if not has_loaded or time.monotonic() > asked_at + PAUSE:  # it was at work until now
-                self.active_at = time.monotonic()
-            if has_loaded and self.is_at_rest():
-                break
-        _, address, text, has_graphics = state
-        self.note_content(address, text, has_graphics)
-        yield from self.map_errors()
-        return True
-
-    def note_content(self, address: str, text: str, has_graphics: bool) -> None:
-        """Record where a page that is at rest has ended up, what it shows, and what it still waits for."""
-        self.page.path = urlsplit(address).path if re.fullmatch(LOOPBACK, host_in(address)) else "another host"
-        self.page.lines = plain_lines(text.split("\n"))
-        self.page.is_blank = not (self.page.lines or has_graphics)
-        answered = {fetch[:2] for fetch in self.page.fetches}  # a page that polls always has one on its way
-        for kind, method, url in self.requests.values():
-            if kind in DATA_REQUESTS and (method, bare_url(url)) not in answered:
-                self.page.note_fetch(Fetch(method, bare_url(url), "had no answer", is_flaw=True))
-
-    def map_errors(self) -> Steps[None]:
-        """Give the page's first few errors the places that they have in the source."""
-        page = self.page
-        for key, error in list(page.errors.items())[:FEW_NAMES]:
-            frames = []
-            for frame in error.frames:
-                frames.append((yield from self.in_source(frame)))
-            page.errors[key] = error._replace(frames=tuple(frames))
-
-    def in_source(self, frame: str) -> Steps[str]:
-        """A frame with the line and column of its source file. It stays as it is if its script has no map."""
-        found = re.search(FRAME_PLACE, frame)
-        if not found or found[1] not in self.scripts:
-            return frame
-        path, line, column = found.groups()
-        deadline = min(self.deadline, time.monotonic() + PING_TIMEOUT)
-        options = {"requestId": self.scripts[path]}
-        result = yield from self.devtools.ask(deadline, self.session, "Network.getResponseBody", **options)
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):  # a map may be malformed
-            if place := source_place((result or {}).get("body", ""), int(line), int(column)):
-                return frame.replace(found[0], f"{path}:{place[0]}:{place[1]}")
-        return frame
-
-    def run_script(self) -> Steps[None]:
-        """Run the agent's script in the page, and keep its value. If it leaves the page, it has none."""
-        evaluate = partial(self.devtools.ask, self.deadline, self.session, "Runtime.evaluate", userGesture=True)
-        result = yield from evaluate(expression=self.visit.request.script, replMode=True)  # which allows `await`
-        if "Illegal return" in str(result and result.get("exceptionDetails")):
-            result = yield from evaluate(expression=f"async () => {{{self.visit.request.script}\n}}")
-        if result and "objectId" in result["result"] and "exceptionDetails" not in result:
-            options = {"objectId": result["result"]["objectId"], "functionDeclaration": AS_TEXT, "awaitPromise": True}
-            result = yield from self.devtools.ask(self.deadline, self.session, "Runtime.callFunctionOn", **options)
-        if result is None:
-            raise BrowserFault("the script had not finished in time")
-        if "exceptionDetails" in result:
-            self.page.thrown = thrown_error(result["exceptionDetails"]).message
-        elif "value" in result.get("result", {}):
-            value = result["result"]["value"]
-            self.page.value = shorten(value if isinstance(value, str) else json.dumps(value), MAX_BODY_BYTES)
-        self.active_at = self.code_at = time.monotonic()
-
-    def note(self, event: Json) -> None:
-        """Take in one event of the browser's."""
-        method = event["method"]
-        params = event.get("params", {})
-        if event.get("sessionId") != self.session:
-            return
-        if method == "Fetch.requestPaused":
-            self.release(params)
-        elif method.startswith("Network."):
-            self.note_request(method, params)
-        elif method == "Runtime.exceptionThrown":
-            self.page.fail(thrown_error(params["exceptionDetails"]), params["exceptionDetails"]["exceptionId"])
-        elif method == "Runtime.exceptionRevoked":  # a rejection has been handled after all
-            self.page.errors.pop(params["exceptionId"], None)
-        elif method == "Runtime.consoleAPICalled" and params["type"] == "error":
-            self.note_console(params["args"])
-        elif method == "Page.javascriptDialogOpening":
-            self.page.remark(f"accepted a dialog: {params['message']}")
-            self.devtools.tell(self.session, "Page.handleJavaScriptDialog", accept=True)
-        elif method == "Page.frameNavigated" and params["frame"]["id"] == self.target:
-            self.requests = {
-                key: request for key, request in self.requests.items() if key == params["frame"]["loaderId"]
-            }
-            is_reload = urlsplit(params["frame"]["url"]).path == self.visit.request.url.bare_path
-            if is_reload and len(self.pages) == 1:  # as Vite does once it has bundled a new dependency
-                self.pages = [Page()]
-
-    def release(self, paused: Json) -> None:
-        """Answer the first request with the document that we have. Let others go, with our headers for its origin."""
-        import base64
-
-        tell = partial(self.devtools.tell, self.session, requestId=paused["requestId"])
-        request, answer = self.visit[:2]
-        if not self.is_handed_over:
-            self.is_handed_over = True
-            kept = [
-                {"name": name, "value": value} for name, value in answer.headers if name not in (*FRAMING, "set-cookie")
-            ]
-            body = base64.b64encode(answer.body).decode()
-            tell("Fetch.fulfillRequest", responseCode=answer.status, responseHeaders=kept, body=body)
-        elif request.headers and paused["request"]["url"].startswith(request.url.origin + "/"):
-            headers = {name.lower(): value for name, value in paused["request"]["headers"].items()}
-            headers.update((name, value) for name, value in request.headers if name not in (*FRAMING, "host", "accept"))
-            tell("Fetch.continueRequest", headers=[{"name": name, "value": value} for name, value in headers.items()])
-        else:
-            tell("Fetch.continueRequest")
-
-    def note_request(self, method: str, params: Json) -> None:
-        """Follow the page's requests. An event stream never ends, so all but code is over at its headers."""
-        key = params.get("requestId", "")
-        if method == "Network.requestWillBeSent" and params["loaderId"] and len(self.requests) < MAX_PAGE_REQUESTS:
-            self.requests[key] = (params.get("type", ""), params["request"]["method"], params["request"]["url"][:999])
-        elif method == "Network.responseReceived" and key in self.requests:
-            self.note_response(self.requests[key], params["response"]["status"], params["response"]["mimeType"])
-            if self.requests[key][0] not in CODE_REQUESTS:
-                del self.requests[key]
-        elif method in ("Network.loadingFinished", "Network.loadingFailed") and key in self.requests:
-            request = self.requests.pop(key)
-            kind, _, url = request
-            if kind in CODE_REQUESTS:
-                self.code_at = time.monotonic()
-            if kind == "Script" and self.is_ours(url) and params.get("encodedDataLength", 0) <= MAX_SCRIPT_BYTES:
-                put_newest(self.scripts, urlsplit(url).path, key, MAX_FILES)
-            if "errorText" in params and not params.get("canceled"):
-                self.note_failure(request, params.get("corsErrorStatus") and "CORS" or params["errorText"])
-        elif method == "Network.webSocketHandshakeResponseReceived" and not self.has_socket:
-            self.has_socket = True  # a dev server may send part of the page over it
-            self.code_at = time.monotonic()
-        elif not method.startswith("Network.webSocket"):
-            return
-        self.active_at = time.monotonic()
-
-    def is_ours(self, url: str) -> bool:
-        """Whether a URL is one of our daemons'."""
-        return bool(re.fullmatch(LOOPBACK, host_in(url))) and port_in(url) in self.visit.ports
-
-    def note_response(self, request: tuple[str, str, str], status: int, media_type: str) -> None:
-        """Judge the answer to one of the page's requests."""
-        kind, method, url = request
-        is_ours = self.is_ours(url)
-        # A single-page app's server answers a wrong path with its page, and a 200.
-        is_fallback = kind in ("Script", "Stylesheet") and status < 400 and "html" in media_type
-        fetch = Fetch(method, bare_url(url), f"{status} but HTML" if is_fallback else str(status))
-        is_missing = status >= 400 or is_fallback
-        if is_ours and not is_missing:
-            self.page.files.add((port_in(url), unquote(urlsplit(url).path)))
-        if kind == "Script" and is_ours and is_missing:
-            self.page.fail(PageError(f"a script did not load: {fetch}", is_of_server=True), url)
-        elif kind in (*DATA_REQUESTS, "Document") and status >= 500 and is_ours:
-            self.page.fail(PageError(str(fetch), is_of_server=True))
-        elif kind in DATA_REQUESTS or (is_missing and kind in ("Document", "Stylesheet")):
-            self.page.note_fetch(fetch._replace(is_flaw=is_missing))
-        elif is_missing and is_ours:  # an image or a font
-            self.page.note_fetch(fetch)
-
-    def note_failure(self, request: tuple[str, str, str], reason: str) -> None:
-        """Judge a request of the page's that got no answer."""
-        kind, method, url = request
-        fetch = Fetch(method, bare_url(url), f"failed ({reason})", is_flaw=True)
-        if "NAME_NOT_RESOLVED" in reason:
-            if kind in (*CODE_REQUESTS, *DATA_REQUESTS):
-                self.page.blocked.add(shorten(host_in(url), 99))
-        elif kind == "Script" and self.is_ours(url):
-            if url not in self.page.errors:
-                self.page.fail(PageError(f"a script did not load: {fetch}", is_of_server=True), url)
-        elif kind in DATA_REQUESTS and self.is_ours(url):
-            self.page.fail(PageError(str(fetch), is_of_server=True))
-        elif kind in (*DATA_REQUESTS, "Stylesheet"):
-            self.page.note_fetch(fetch)
+            self.remarks[shorten(" ".join(text.split()), MAX_SHAPE_CHARS)] = None
 
     def note_console(self, arguments: list[Json]) -> None:
         """Judge a console.error. With an `Error` among its arguments, it may be a crash that was caught."""
         if errors := [argument for argument in arguments if argument.get("subtype") == "error"]:
-            self.page.fail(page_error(errors[0], is_caught=True))
+            self.fail(page_error(errors[0], is_caught=True))
         elif arguments:
             words = [str(argument.get("value", argument.get("description", "")))[:999] for argument in arguments]
             text = re.sub(r"%[sdoO]", lambda _: words.pop(0) if words else "", words.pop(0))
-            self.page.remark(" ".join(f"console.error: {text} {' '.join(words)}".split()))
+            self.remark(f"console.error: {text} {' '.join(words)}")
+
+    def note_log(self, entry: Json) -> None:
+        """Judge a line of the browser's own log: there it says that CSP, `integrity` or a type kept a script out."""
+        text = without_origin(entry["text"][:MAX_LINE_BYTES])
+        is_of_outside = re.search(r"script ['\"]https?://", text)  # which we would not have let it fetch anyway
+        if entry["level"] == "error" and re.search(REFUSED_SCRIPT, text) and not is_of_outside:
+            self.fail(PageError(start_of(text, 300), is_of_server=True))
 
 
 def host_in(url: str) -> str:
@@ -4603,8 +4266,593 @@ def bare_url(url: str) -> str:
     return shorten(("" if re.fullmatch(LOOPBACK, host) else host) + urlsplit(url).path, 200)
 
 
+def is_loopback(url: str) -> bool:
+    return bool(re.fullmatch(LOOPBACK, host_in(url)))
+
+
+def without_origin(text: str) -> str:
+    """Text with its loopback URLs cut down to their paths."""
+    return re.sub(rf"https?://(?:{LOOPBACK})(?::\d+)?(/[^\s?:)'\"]*)(?:\?[\w=&.%-]*)?", r"\1", text)
+
+
+def page_error(thrown: Json, place: str = "", is_caught: bool = False) -> PageError:
+    """An error, from the browser's description of what was thrown or logged. `place` stands in for a missing stack."""
+    text = str(thrown.get("description", thrown.get("value", "an error")))[: MAX_ERROR_BYTES * 2]
+    message, *frames = re.split(r"\n\s+(?=at )", text)
+    own = [frame for frame in frames if not re.search(LIBRARY, frame)]
+    places = own[:3] or frames[:1] or filter(None, [place])
+    first_line = without_origin(message).strip().split("\n")[0]
+    return PageError(shorten(first_line, MAX_SHAPE_CHARS), tuple(places), is_caught)
+
+
+def thrown_error(details: Json) -> PageError:
+    """An error, from the browser's details of an exception."""
+    place = ""
+    if details.get("url"):
+        place = f"at {details['url']}:{details['lineNumber'] + 1}:{details['columnNumber'] + 1}"
+    return page_error(details.get("exception", {"value": details["text"]}), place)
+
+
+class PageRequest(NamedTuple):
+    """A request that a page has made."""
+
+    kind: str  # as the browser names it: Document, Script, Fetch and so on
+    method: str
+    url: str
+    loader: str  # the browser's id for the document that made it; nothing for a worker's
+
+
+class Traffic:
+    """Follows the requests of one tab, and says what each means for its page."""
+
+    def __init__(self, ports: set[int]) -> None:
+        self.ports = ports  # our daemons'
+        self.pending: dict[str, PageRequest] = {}  # by the browser's id
+        self.scripts: dict[str, str] = {}  # by whole URL, the request's id for each script whose map we may read
+        self.has_socket = False  # whether the page has opened a WebSocket
+        self.active_at = time.monotonic()  # when a request last began or ended
+        self.code_at = self.active_at  # when a script last arrived or ran
+
+    def awaits_code(self) -> bool:
+        return any(request.kind in CODE_REQUESTS and request.loader for request in self.pending.values())
+
+    def is_ours(self, url: str) -> bool:
+        """Whether a URL is one of our daemons'."""
+        return is_loopback(url) and port_in(url) in self.ports
+
+    def note(self, page: Page, event: str, params: Json) -> None:
+        """Take in one event of the network's. An event stream never ends, so all but code is over at its headers."""
+        key = params.get("requestId", "")
+        request = self.pending.get(key)
+        if event == "requestWillBeSent":
+            self.note_request(page, key, params)
+        elif event == "responseReceived" and request:
+            self.note_response(page, request, params["response"]["status"], params["response"]["mimeType"])
+            if request.kind not in CODE_REQUESTS or not request.loader:
+                del self.pending[key]
+        elif event in ("loadingFinished", "loadingFailed") and request:
+            self.note_end(page, key, params)
+        elif event == "webSocketHandshakeResponseReceived" and not self.has_socket:
+            self.has_socket = True  # a dev server may send part of the page over it
+            self.code_at = time.monotonic()
+        elif not event.startswith("webSocket"):
+            return
+        self.active_at = time.monotonic()
+
+    def note_request(self, page: Page, key: str, params: Json) -> None:
+        """A request has begun, or has been redirected."""
+        earlier = self.pending.get(key)
+        status = params.get("redirectResponse", {}).get("status")
+        if earlier and earlier.kind in DATA_REQUESTS and earlier.method == "GET" and status in (302, 303):
+            page.note_fetch(Fetch("GET", bare_url(earlier.url), str(status), is_flaw=True))  # to a login, most likely
+        url = params["request"]["url"][:MAX_LINE_BYTES]
+        request = PageRequest(params.get("type", ""), params["request"]["method"], url, params["loaderId"])
+        if len(self.pending) < MAX_PAGE_REQUESTS and url.startswith("http"):
+            self.pending[key] = request
+        is_write = request.method not in ("GET", "HEAD", "OPTIONS") and not re.match(DEV_REQUEST, bare_url(url))
+        if is_write and is_loopback(url) and len(page.writes) < MAX_PAGE_ERRORS:
+            page.writes[f"{request.method} {bare_url(url)}"] = None
+
+    def note_response(self, page: Page, request: PageRequest, status: int, media_type: str) -> None:
+        """Judge the answer to one of the page's requests."""
+        kind, method, url, _ = request
+        is_ours = self.is_ours(url)
+        # A single-page app's server answers a wrong path with its page, and a 200.
+        is_fallback = kind in ("Script", "Stylesheet") and status < 400 and "html" in media_type
+        fetch = Fetch(method, bare_url(url), f"{status} but HTML" if is_fallback else str(status))
+        is_missing = status >= 400 or is_fallback
+        if is_ours and not is_missing:
+            page.files.add((port_in(url), unquote(urlsplit(url).path)))
+        if kind == "Script" and is_missing and is_loopback(url):
+            page.fail(PageError(f"a script did not load: {fetch}", is_of_server=True), url)
+        elif kind in (*DATA_REQUESTS, "Document") and status >= 500 and is_ours:
+            page.fail(PageError(str(fetch), is_of_server=True))
+        elif kind in DATA_REQUESTS or (is_missing and kind in ("Document", "Stylesheet")):
+            page.note_fetch(fetch._replace(is_flaw=is_missing))
+        elif is_missing and is_ours:  # an image or a font
+            page.note_fetch(fetch)
+
+    def note_end(self, page: Page, key: str, params: Json) -> None:
+        """A request has ended, with the last of its answer or with none."""
+        kind, method, url, _ = self.pending.pop(key)
+        if kind in CODE_REQUESTS:
+            self.code_at = time.monotonic()
+        if kind == "Script" and self.is_ours(url) and params.get("encodedDataLength", 0) <= MAX_SCRIPT_BYTES:
+            put_newest(self.scripts, url, key, MAX_SERVED)
+        if "errorText" not in params or params.get("canceled"):
+            return
+        reason = "CORS" if params.get("corsErrorStatus") else params.get("blockedReason") or params["errorText"]
+        place = bare_url(url) if self.is_ours(url) or not is_loopback(url) else url.partition("?")[0]
+        fetch = Fetch(method, shorten(place, 200), f"failed ({reason})", is_flaw=True)
+        if "NAME_NOT_RESOLVED" in reason:
+            page.blocked.update([shorten(host_in(url), 99)] if kind in (*CODE_REQUESTS, *DATA_REQUESTS) else [])
+        elif kind == "Script" and is_loopback(url):
+            page.fail(PageError(f"a script did not load: {fetch}", is_of_server=True), url)
+        elif kind in DATA_REQUESTS and self.is_ours(url):
+            page.fail(PageError(str(fetch), is_of_server=True))
+        elif kind in (*DATA_REQUESTS, "Stylesheet"):
+            page.note_fetch(fetch)
+
+    def note_unanswered(self, page: Page) -> None:
+        """The page is at rest, and these requests for data are still out. One that polls always has one on its way."""
+        answered = {(fetch.method, fetch.path) for fetch in page.fetches}
+        for kind, method, url, _ in self.pending.values():
+            if kind in DATA_REQUESTS and (method, bare_url(url)) not in answered:
+                page.note_fetch(Fetch(method, bare_url(url), "had no answer", is_flaw=True))
+
+
+# ======================================================================================
+# Browser: load pages in a headless Chrome, and leave nothing of them behind
+# ======================================================================================
+# We speak the DevTools protocol over Chrome's debugging pipe: JSON messages, each ended by NUL.
+
+BROWSER_FLAGS = (
+    "--headless --remote-debugging-pipe --no-startup-window --window-size=1280,800 --disable-gpu --log-level=2"
+    # It is to do nothing of its own accord, and to touch nothing of the person's.
+    " --no-first-run --no-default-browser-check --disable-background-networking --disable-component-update"
+    " --disable-sync --disable-extensions --disable-breakpad --mute-audio --use-mock-keychain --password-store=basic"
+    " --disable-dev-shm-usage --block-new-web-contents"
+    # These would get past the rule that only loopback resolves. Chrome heeds one WebRTC flag, its shell the other.
+    " --no-proxy-server --disable-quic --webrtc-ip-handling-policy=disable_non_proxied_udp"
+    " --force-webrtc-ip-handling-policy=disable_non_proxied_udp"
+    " --ignore-certificate-errors"  # dev servers sign their own
+    " --disable-site-isolation-trials"  # in a frame's own process we would not see its requests end
+    " --disable-background-timer-throttling --disable-renderer-backgrounding --disable-backgrounding-occluded-windows"
+    " --do-not-de-elevate --edge-skip-compat-layer-relaunch"  # on Windows a relaunch would lose our pipes
+)
+DISABLED_FEATURES = (
+    # A page that we hand over has no address of its own, and Chrome would keep it from reaching loopback.
+    "LocalNetworkAccessChecks,BlockInsecurePrivateNetworkRequests"
+    ",IsolateSandboxedIframes,BackForwardCache"
+    ",WebRtcHideLocalIpsWithMdns,MediaRouter"  # each sends to the local network
+    ",MacAppCodeSignClone"  # a copy of itself, which it leaves behind when it is stopped early
+    ",SpareRendererForSitePerProcess"
+)
+BROWSER_HOSTS = ("localhost", "*.localhost", "127.0.0.?", "::1", "[::1]")  # that it may always reach
+MAX_TABS = 8
+WHEN_IDLE = """new Promise(done => requestIdleCallback(() => done({
+    isComplete: document.readyState == 'complete',
+    address: location.href,
+    text: (document.body?.innerText ?? '').slice(0, 200000),
+    hasGraphics: [...document.querySelectorAll('body *')].some(element => element.shadowRoot
+        || element.matches('canvas, img, svg, video, iframe, object, embed, input, textarea, button')),
+}), {timeout: 500}))"""
+AS_TEXT = (  # a script's value, once it has settled. Models also send a function that is to be called
+    "async function () { const value = await (typeof this == 'function' ? this() : this);"
+    " return typeof value == 'string' ? value : value?.outerHTML ?? JSON.stringify(value) }"
+)
+FRAME_PLACE = r"(https?://\S+):(\d+):(\d+)"
+NO_SANDBOX_ADVICE = "A browser from the system's own packages usually has one: install that, or name it with --browser"
+
+
+class BrowserFault(Exception):
+    """The browser cannot be used, or has not answered. The message says why."""
+
+
+class DevTools:
+    """One running browser, under a keeper, and our pipe to it."""
+
+    def __init__(self, loop: Loop, spec: Spec) -> None:
+        self.loop = loop
+        self.profile = spec.profile
+        self.tree = Tree(spec, BROWSER_GRACE)
+        self.ending = ""  # why it can no longer be used
+        self.is_gone = False  # whether its processes are
+        self.unfinished = bytearray()  # the start of its next message
+        self.ids = count(1)
+        self.responses: dict[int, Json | None] = {}  # those that someone waits for
+        self.listeners: dict[str, Callable[[Json], None]] = {}  # by session
+        stream = open(os.dup(self.tree.input.fileno()), "wb")  # noqa: SIM115
+        self.outbox = Outbox(stream, lambda: None, MAX_BROWSER_BYTES)
+        loop.relay(self.tree.events(), self.handle)
+
+    def handle(self, event: TreeEvent) -> None:
+        """Take in a chunk of its messages, or a `TreeEvent` of its tree."""
+        if isinstance(event, bytes):
+            self.receive(event)
+        elif event[0] == "ready":
+            self.tree.begin()
+        elif event[0] != "started":
+            words = self.profile.last_words() if self.profile else ""
+            advice = f" {NO_SANDBOX_ADVICE}" if "sandbox" in words else ""
+            self.stop(f"the browser has ended: {words}{advice}" if words else "the browser has ended")
+        if event[:1] == ["gone"]:
+            self.is_gone = True
+            self.tree.close()
+
+    def receive(self, chunk: bytes) -> None:
+        """Hand each whole message to whoever waits for it."""
+        if self.ending:
+            return
+        self.unfinished += chunk
+        if len(self.unfinished) > MAX_BROWSER_BYTES:
+            return self.stop("the browser sent more than we can take")
+        if b"\0" not in chunk:
+            return
+        *messages, self.unfinished = self.unfinished.split(b"\0")
+        try:
+            for message in (json.loads(data.decode(errors="replace")) for data in messages):
+                if message.get("id") in self.responses:
+                    self.responses[message["id"]] = message
+                elif "method" in message and message.get("sessionId") in self.listeners:
+                    self.listeners[message["sessionId"]](message)
+        except (ValueError, LookupError, AttributeError, TypeError, RecursionError):
+            self.stop("the browser does not speak the DevTools protocol")
+
+    def stop(self, why: str) -> None:
+        """End the browser, for that reason."""
+        if not self.ending:
+            self.ending = why
+            self.unfinished = bytearray()
+            self.tree.stop()
+            self.outbox.put(b"")
+
+    def tell(self, session: str, method: str, /, **params: object) -> int:
+        """Send a command to a tab's session, or with none to the browser. Returns its id."""
+        message: Json = {"id": next(self.ids), "method": method, "params": params}
+        if session:
+            message["sessionId"] = session
+        self.outbox.put(json.dumps(message).encode() + b"\0")
+        return int(message["id"])
+
+    def ask(self, deadline: float, session: str, method: str, /, **params: object) -> Steps[Json | None]:
+        """The result of a command: empty if it was refused, and None if it has not come by the deadline."""
+        number = self.tell(session, method, **params)
+        self.responses[number] = None
+        try:
+            yield from self.loop.until(lambda: self.responses[number] or self.ending, deadline - time.monotonic())
+        finally:
+            response = self.responses.pop(number)
+        if self.ending:
+            raise BrowserFault(self.ending)
+        return response and response.get("result", {})
+
+    def ask_surely(self, session: str, method: str, /, **params: object) -> Steps[Json]:
+        """The result of a command that a browser answers whatever its pages do. If it does not, it has hung."""
+        result = yield from self.ask(time.monotonic() + BROWSER_TIMEOUT, session, method, **params)
+        if result is None:
+            self.stop("the browser does not answer")
+            raise BrowserFault(self.ending)
+        return result
+
+    def open_tab(self) -> Steps[tuple[str, str]]:
+        """Open an empty tab, in a window of its own so that it counts as seen. Returns its id and our session's."""
+        target = (yield from self.ask_surely("", "Target.createTarget", url="about:blank", newWindow=True)).get(
+            "targetId"
+        )
+        session = (yield from self.ask_surely("", "Target.attachToTarget", targetId=target, flatten=True)).get(
+            "sessionId"
+        )
+        if not (target and session):
+            raise BrowserFault("the browser would not open a tab")
+        return target, session
+
+
+class CookieBridge:
+    """Keeps a running browser's cookies and its client's alike.
+
+    Only differences cross it, since pages load side by side while plain requests change the jar too. Each
+    crossing goes through a tab: with no window open, Chrome has no cookies to speak of.
+    """
+
+    FIELDS = ("name", "value", "domain", "path", "httpOnly", "secure", "expires")
+
+    def __init__(self, devtools: DevTools, cookies: Cookies) -> None:
+        self.devtools = devtools
+        self.cookies = cookies
+        self.shared: dict[tuple[str, str, str], Json] = {}  # those that both are known to have
+
+    def push(self, session: str) -> Steps[None]:
+        """Give the browser what has changed in the jar. Each goes by itself, since it may refuse one."""
+        earlier = self.shared
+        self.shared = {Cookies.key_of(cookie): cookie for cookie in self.cookies.current()}
+        expired = [{**cookie, "expires": 1} for key, cookie in earlier.items() if self.shared.get(key) != cookie]
+        new = [cookie for key, cookie in self.shared.items() if earlier.get(key) != cookie]
+        yield from together(
+            [self.devtools.ask_surely(session, "Storage.setCookies", cookies=[x]) for x in (*expired, *new)]
+        )
+
+    def pull(self, session: str) -> Steps[None]:
+        """Give the jar what pages have changed in the browser."""
+        earlier = dict(self.shared)
+        found = (yield from self.devtools.ask_surely(session, "Storage.getCookies")).get("cookies", ())
+        present = {Cookies.key_of(cookie): {field: cookie[field] for field in self.FIELDS} for cookie in found}
+        for key in earlier.keys() - present.keys():
+            self.shared.pop(key, None)
+            if self.cookies.jar.get(key) == earlier[key]:
+                del self.cookies.jar[key]
+        for key, cookie in present.items():
+            if cookie["value"] != earlier.get(key, {}).get("value"):
+                self.shared[key] = cookie
+                self.cookies.add(cookie)
+
+
+class Visit(NamedTuple):
+    """A page to load. We already have its answer, and hand that to the browser, so the server is asked once."""
+
+    request: Request  # with a whole URL
+    answer: Answer
+    ports: set[int]  # our daemons'
+    is_working: Callable[[], bool] | None  # whether the server is still running the page's code
+
+
+class Tab:
+    """Loads one page, and runs the agent's script in it."""
+
+    def __init__(self, bridge: CookieBridge, visit: Visit, deadline: float) -> None:
+        self.bridge = bridge
+        self.devtools = bridge.devtools
+        self.loop = bridge.devtools.loop
+        self.visit = visit
+        self.url = visit.request.url
+        self.deadline = deadline
+        self.target = ""  # the browser's id for the tab
+        self.sessions: list[str] = []  # and for our connections to it, and then to its workers
+        self.pages = [Page()]  # the load, and then the script's part
+        self.traffic = Traffic(visit.ports)
+        self.is_handed_over = False  # whether the browser has been given the document
+        self.has_crashed = False  # its process
+
+    @property
+    def page(self) -> Page:
+        return self.pages[-1]
+
+    def tell(self, method: str, /, **params: object) -> None:
+        self.devtools.tell(self.sessions[0], method, **params)
+
+    def ask(self, method: str, /, **params: object) -> Steps[Json]:
+        """The result of a command to the tab. Raises `BrowserFault` if time runs out first."""
+        result = yield from self.devtools.ask(self.deadline, self.sessions[0], method, **params)
+        if result is None:
+            raise BrowserFault(STILL_LOADING)
+        return result
+
+    def run(self) -> Steps[None]:
+        """Open the tab, load the page, run the script, and close the tab. A cancelled call closes it at once."""
+        try:
+            yield from self.open()
+            if (yield from self.rest()) and self.visit.request.script:
+                self.pages.append(Page())
+                yield from self.run_script()
+                yield from self.rest()
+            yield from self.bridge.pull(self.sessions[0])
+        except BrowserFault as fault:
+            self.page.problem = str(fault)
+        finally:
+            for session in self.sessions:
+                del self.devtools.listeners[session]
+            self.devtools.tell("", "Target.closeTarget", targetId=self.target)
+
+    def open(self) -> Steps[None]:
+        """Open the tab, and send it to the page."""
+        self.target, session = yield from self.devtools.open_tab()
+        self.follow(session)
+        pattern = {} if self.visit.request.headers else {"resourceType": "Document"}
+        # Each must be answered first: a page that loads before then reports only some of its requests.
+        domains = ("Runtime", "Page", "Network", "Log", "Inspector", "Performance")
+        commands = [self.ask(f"{domain}.enable") for domain in domains]
+        commands.append(self.ask("Target.setAutoAttach", autoAttach=True, waitForDebuggerOnStart=True, flatten=True))
+        commands.append(self.ask("Emulation.setFocusEmulationEnabled", enabled=True))
+        commands.append(self.ask("Fetch.enable", patterns=[{"urlPattern": "*", **pattern}]))
+        commands.append(self.ask("Page.setDownloadBehavior", behavior="deny"))
+        yield from together([*commands, self.bridge.push(session)])
+        yield from self.ask("Page.navigate", url=self.url.origin + self.url.path + self.url.fragment)
+
+    def follow(self, session: str) -> None:
+        self.sessions.append(session)
+        self.devtools.listeners[session] = self.note
+
+    # ---- Waiting for it to come to rest
+
+    def is_at_rest(self) -> bool:
+        """Whether its scripts have all come, and its other requests have paused or had their time."""
+        traffic = self.traffic
+        if traffic.awaits_code():
+            return False
+        if traffic.pending or (self.visit.is_working and self.visit.is_working()):
+            return self.loop.reached(traffic.code_at + PAGE_PATIENCE)
+        return self.loop.reached(min(traffic.active_at + PAGE_QUIET, traffic.code_at + PAGE_CHATTER))
+
+    def rest(self) -> Steps[bool]:
+        """Wait until the page is at rest and idle, and take its text. Returns false if it has stopped responding."""
+        deadline = min(self.deadline, time.monotonic() + PAGE_TIMEOUT)
+        while True:
+            # Not for long: a page that is stuck reports no more of its requests, and so never seems at rest.
+            patience = min(PAGE_CHATTER, deadline - time.monotonic())
+            yield from self.loop.until(lambda: self.is_at_rest() or self.devtools.ending, patience)
+            asked_at = time.monotonic()
+            if self.loop.expired(deadline):
+                raise BrowserFault(STILL_LOADING)
+            result = yield from self.evaluate(expression=WHEN_IDLE, awaitPromise=True, returnByValue=True)
+            if result is None:
+                return False
+            state = result.get("result", {}).get("value")  # none, if it has just gone on to another page
+            has_loaded = isinstance(state, dict) and (state["isComplete"] or self.traffic.pending)
+            if not has_loaded or time.monotonic() > asked_at + PAUSE:  # it was at work until now
+                self.traffic.active_at = time.monotonic()
+            if has_loaded and self.is_at_rest():
+                break
+        self.note_content(state)
+        yield from self.map_errors()
+        return True
+
+    def evaluate(self, **params: object) -> Steps[Json | None]:
+        """The result of an expression in the page; None, and an error of the page's, if it will never come.
+
+        On a machine with a load of 25, a healthy page did not answer for ten seconds. So we go by the processor time
+        that it has used, which the browser tells even while a script runs.
+        """
+        with closing(self.ask("Runtime.evaluate", **params)) as steps:
+            task = Task(steps)
+            used: list[float] = []
+            while not (yield from self.loop.until(task.advance, BROWSER_GRACE)):
+                result = yield from self.devtools.ask(self.soon(), self.sessions[0], "Performance.getMetrics")
+                used += [x["value"] for x in (result or {}).get("metrics", ()) if x["name"] == "ThreadTime"]
+                if self.has_crashed or (used and used[-1] > used[0] + ENDLESS_TIME):
+                    why = "it has crashed" if self.has_crashed else "a script runs without end"
+                    self.page.fail(PageError(f"the page does not respond: {why}"))
+                    return None
+            outcome: Json = task.outcome()
+            return outcome
+
+    def soon(self) -> float:
+        """The deadline for an answer that we can do without."""
+        return min(self.deadline, time.monotonic() + BROWSER_GRACE)
+
+    def note_content(self, state: Json) -> None:
+        """Record where a page that is at rest has ended up, what it shows, and what it still waits for."""
+        page = self.page
+        address = urlsplit(state["address"])
+        fragment = f"#{address.fragment}" if self.url.fragment else ""
+        page.path = address.path + fragment if is_loopback(state["address"]) else "another host"
+        page.lines = plain_lines(state["text"].split("\n"))
+        page.is_blank = not (page.lines or state["hasGraphics"])
+        self.traffic.note_unanswered(page)
+
+    def map_errors(self) -> Steps[None]:
+        """Give the page's first few errors the places that they have in the source."""
+        page = self.page
+        for key, error in list(page.errors.items())[:FEW_NAMES]:
+            frames = []
+            for frame in error.frames:
+                frames.append((yield from self.in_source(frame)))
+            page.errors[key] = error._replace(frames=tuple(frames))
+
+    def in_source(self, frame: str) -> Steps[str]:
+        """A frame with the line and column of its source file. It stays as it is if its script has no map.
+
+        The query counts: a Vue component's style is a script with the same path, and another map.
+        """
+        found = re.search(FRAME_PLACE, frame)
+        if not found or found[1] not in self.traffic.scripts:
+            return frame
+        url, line, column = found.groups()
+        options = {"requestId": self.traffic.scripts[url]}
+        result = yield from self.devtools.ask(self.soon(), self.sessions[0], "Network.getResponseBody", **options)
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):  # a map may be malformed
+            if place := source_place((result or {}).get("body", ""), int(line), int(column)):
+                return frame.replace(found[0], f"{url}:{place[0]}:{place[1]}")
+        return frame
+
+    # ---- The agent's script
+
+    def run_script(self) -> Steps[None]:
+        """Run the agent's script in the page, and keep its value. If it leaves the page, it has none."""
+        script = self.visit.request.script
+        result = yield from self.ask("Runtime.evaluate", expression=script, userGesture=True, replMode=True)
+        if "Illegal return" in str(result.get("exceptionDetails")):
+            result = yield from self.ask("Runtime.evaluate", expression=f"async () => {{{script}\n}}", userGesture=True)
+        if "objectId" in result.get("result", {}) and "exceptionDetails" not in result:
+            options = {"objectId": result["result"]["objectId"], "functionDeclaration": AS_TEXT, "awaitPromise": True}
+            result = yield from self.ask("Runtime.callFunctionOn", userGesture=True, **options)
+        if "exceptionDetails" in result:
+            self.page.thrown = thrown_error(result["exceptionDetails"]).message
+        elif "value" in result.get("result", {}):
+            value = result["result"]["value"]
+            self.page.value = shorten(value if isinstance(value, str) else json.dumps(value), MAX_BODY_BYTES)
+        self.traffic.active_at = self.traffic.code_at = time.monotonic()
+
+    # ---- The browser's events
+
+    def note(self, event: Json) -> None:
+        """Take in one event of the tab's, or of one of its workers'."""
+        domain, _, name = event["method"].partition(".")
+        params = event.get("params", {})
+        if domain == "Network":
+            self.traffic.note(self.page, name, params)
+        elif domain == "Runtime":
+            self.note_runtime(event["sessionId"], name, params)
+        elif name == "requestPaused":
+            self.release(params)
+        elif name == "entryAdded":
+            self.page.note_log(params["entry"])
+        elif name == "attachedToTarget":
+            self.note_worker(params["sessionId"], params["targetInfo"]["type"])
+        elif name == "javascriptDialogOpening":
+            # A page that asks "Wipe the database?" as it loads must not get a yes at each edit.
+            accepts = len(self.pages) > 1 or params["type"] == "beforeunload"
+            self.page.remark(f"{'accepted' if accepts else 'dismissed'} a dialog: {params['message']}")
+            self.tell("Page.handleJavaScriptDialog", accept=accepts)
+        elif name == "frameNavigated" and params["frame"]["id"] == self.target:
+            self.note_navigation(params["frame"])
+        elif name == "targetCrashed":
+            self.has_crashed = True
+
+    def note_runtime(self, session: str, event: str, params: Json) -> None:
+        """Take in an exception, or a line of the console."""
+        if event == "exceptionThrown":
+            details = params["exceptionDetails"]
+            self.page.fail(thrown_error(details), (session, details["exceptionId"]))
+        elif event == "exceptionRevoked":  # a rejection has been handled after all
+            self.page.errors.pop((session, params["exceptionId"]), None)
+        elif event == "consoleAPICalled" and params["type"] == "error":
+            self.page.note_console(params["args"])
+
+    def note_worker(self, session: str, kind: str) -> None:
+        """Follow a worker's errors and requests, and let it run. A service worker's requests are the page's own."""
+        if kind == "worker":
+            self.follow(session)
+            self.devtools.tell(session, "Runtime.enable")
+            self.devtools.tell(session, "Network.enable")
+        self.devtools.tell(session, "Runtime.runIfWaitingForDebugger")
+
+    def note_navigation(self, frame: Json) -> None:
+        """The tab has a new document, so the old one's requests will never end."""
+        pending = self.traffic.pending
+        self.traffic.pending = {key: request for key, request in pending.items() if key == frame["loaderId"]}
+        is_reload = urlsplit(frame["url"]).path == self.url.bare_path
+        if is_reload and len(self.pages) == 1:  # as Vite does once it has bundled a new dependency
+            writes = self.page.writes
+            self.pages = [Page()]
+            self.page.writes = writes
+
+    def release(self, paused: Json) -> None:
+        """Answer the first request with the document that we have. Let others go, with our headers for its origin."""
+        import base64
+
+        tell = partial(self.tell, requestId=paused["requestId"])
+        request, answer = self.visit[:2]
+        url = paused["request"]["url"]
+        if not self.is_handed_over and paused["frameId"] == self.target:
+            self.is_handed_over = True
+            kept = [(name, value) for name, value in answer.headers if name not in (*FRAMING, "set-cookie")]
+            headers = [{"name": name, "value": " ".join(value.split())} for name, value in kept]  # one may be folded
+            status = {"responseCode": answer.status, "responsePhrase": "OK"}  # it knows no phrase for 299
+            tell("Fetch.fulfillRequest", **status, responseHeaders=headers, body=base64.b64encode(answer.body).decode())
+        elif request.headers and (host_in(url), port_in(url)) == (self.url.host, self.url.port):
+            given = {name.lower(): value for name, value in paused["request"]["headers"].items()}
+            given.update((name, value) for name, value in request.headers if name not in (*FRAMING, "host", "accept"))
+            tell("Fetch.continueRequest", headers=[{"name": name, "value": value} for name, value in given.items()])
+        else:
+            tell("Fetch.continueRequest")
+
+
 class Browser:
-    """One client's browser, with its cookies. It starts when first needed, and ends once `is_needed()` is false."""
+    """One client's browser, with its cookies.
+
+    Its process starts when a page needs it, and ends after a minute without one. Its profile, and so a login, lasts
+    for as long as `is_needed()`.
+    """
 
     def __init__(self, loop: Loop, options: Json, env: dict[str, str], is_needed: Callable[[], bool]) -> None:
         self.loop = loop
@@ -4614,62 +4862,121 @@ class Browser:
         self.is_off = self.program == "none"
         self.hosts: list[str] = options.get("browser_host", [])
         self.cookies = Cookies()  # which plain requests use too
-        self.devtools: DevTools | None = None
-        self.last_in_line: Task | None = None  # of the loads, which share its cookies and so take turns
+        self.profile: Profile | None = None
+        self.bridge: CookieBridge | None = None  # to the process, while there is one
+        self.preparing: Task | None = None  # its start, or the tidying after the last page. A load waits for that
+        self.origins: set[str] = set()  # of the pages that it has loaded
+        self.tabs = 0  # how many are open
+        self.used_at = -NEVER
 
-    def start(self) -> DevTools:
-        """The running browser, which this starts if need be."""
-        if self.devtools and not self.devtools.ending:
-            return self.devtools
-        program = self.program or find_browser(self.env)
-        if not program:
-            raise BrowserFault("no Chrome, Edge or Chromium was found (see --browser)")
-        profile = new_profile_path()
-        command = [program, *BROWSER_FLAGS.split(), f"--user-data-dir={profile}"]
-        if "*" not in self.hosts:
-            allowed = "".join(f", EXCLUDE {host}" for host in (*BROWSER_HOSTS, *self.hosts))
-            command.append(f"--host-resolver-rules=MAP * ~NOTFOUND{allowed}")
+    def warm_up(self) -> Task:
+        """Start it if need be, so that it can come up while the daemons settle. Returns what a load must wait for."""
+        self.used_at = time.monotonic()
+        is_running = self.bridge and not self.bridge.devtools.ending
+        if not self.preparing or (self.preparing.done and not is_running):
+            self.preparing = self.loop.add(self.start())
+        return self.preparing
+
+    def start(self) -> Steps[None]:
+        """Start the first of the machine's browsers that works. Raises `BrowserFault`, with the first one's reason."""
+        earlier = self.bridge
+        yield from self.loop.until(lambda: not earlier or earlier.devtools.is_gone, BROWSER_TIMEOUT)  # it has the lock
+        programs = [self.profile.program] if self.profile else [self.program] if self.program else None
+        faults = []
+        for program in programs or find_browsers(self.env):
+            try:
+                return (yield from self.launch(program))
+            except (BrowserFault, OSError) as fault:
+                reason = f"the browser {program} would not start: {getattr(fault, 'strerror', None) or fault}"
+                faults.append(str(fault) if isinstance(fault, BrowserFault) else reason)
+                self.end(faults[-1])
+        raise BrowserFault(faults[0] if faults else "no Chrome, Edge or Chromium was found (see --browser)")
+
+    def launch(self, program: str) -> Steps[None]:
+        """Start that program, and make sure that it is on our profile before we touch anything in it."""
+        if not self.profile:
+            self.profile = Profile(program)
+            self.loop.add(self.end_when_unused(self.profile))
+        profile = self.profile
+        command = [program, *BROWSER_FLAGS.split(), f"--disable-features={DISABLED_FEATURES}"]
+        command.append(f"--user-data-dir={profile.data}")
+        allowed = "".join(f", EXCLUDE {host}" for host in (*BROWSER_HOSTS, *self.hosts))
+        others = "" if "*" in self.hosts else f", MAP * ~NOTFOUND{allowed}"
+        command.append(f"--host-resolver-rules=MAP 0.0.0.0 127.0.0.1{others}")
         if is_root():  # it will not start otherwise
             command.append("--no-sandbox")
-        env = dict.fromkeys(("TMPDIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"), profile)  # so that it writes nowhere else
+        env = dict.fromkeys(("TMPDIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"), profile.path)  # or it writes elsewhere
+        devtools = DevTools(
+            self.loop, Spec(command, os.path.dirname(profile.path), env, False, self.env, profile=profile)
+        )
+        self.bridge = CookieBridge(devtools, self.cookies)
+        yield from devtools.ask_surely("", "Browser.getVersion")
+        deadline = time.monotonic() + BROWSER_TIMEOUT / 4
+        while not profile.is_in_use():
+            if time.monotonic() > deadline:
+                raise BrowserFault(f"{program} ignores --user-data-dir and would use a person's profile: see --browser")
+            yield from self.loop.until(bool, GATHER_TIME)
+        if self.origins:  # an earlier process has used this profile
+            yield from self.tidy(devtools, clears_cookies=True)
+        self.used_at = time.monotonic()
+
+    def tidy(self, devtools: DevTools, clears_cookies: bool = False) -> Steps[None]:
+        """End all that pages have left running, and forget their files. A kept copy would hide a broken script."""
+        target, session = yield from devtools.open_tab()
+        ask = partial(devtools.ask, time.monotonic() + BROWSER_TIMEOUT, session)
+        for other in (yield from devtools.ask_surely("", "Target.getTargets")).get("targetInfos", ()):
+            if other["targetId"] != target and re.search("^page|worker", other["type"]):
+                devtools.tell("", "Target.closeTarget", targetId=other["targetId"])
+        for origin in list(self.origins):
+            yield from ask("Storage.clearDataForOrigin", origin=origin, storageTypes="service_workers,cache_storage")
+        yield from ask("Network.clearBrowserCache")
+        if clears_cookies:  # the jar has them all, and may have lost one since
+            yield from ask("Storage.clearCookies")
+        devtools.tell("", "Target.closeTarget", targetId=target)
+
+    def end(self, why: str) -> None:
+        """End its process, and give up its profile."""
+        if self.bridge:
+            self.bridge.devtools.stop(why)
+        if self.profile:
+            self.profile.release()
+        self.profile = None
+        self.origins = set()
+
+    def end_when_unused(self, profile: Profile) -> Steps[None]:
+        """End its process whenever that has been idle for long, and the profile too with the last daemon."""
+        while self.profile is profile and self.is_needed():
+            is_resting = not self.tabs and self.preparing and self.preparing.done
+            if self.bridge and is_resting and self.loop.reached(self.used_at + BROWSER_IDLE):
+                self.bridge.devtools.stop("the browser was idle")
+            yield
+        if self.profile is profile:
+            self.end("the browser has ended with the last daemon")
+
+    def load(self, visit: Visit, deadline: float) -> Steps[list[Page]]:
+        """Load a page. Returns it, and after it what the script did, if one was run."""
+
+        def is_ready() -> bool:
+            return preparing.done and self.tabs < MAX_TABS and self.preparing is not None and self.preparing.done
+
+        preparing = self.warm_up()
+        if not (yield from self.loop.until(is_ready, deadline - time.monotonic())):
+            return [Page(STILL_LOADING)]
+        if preparing.error or not self.bridge:
+            return [Page(str(preparing.error))]
+        bridge = self.bridge
+        tab = Tab(bridge, visit, deadline)
+        self.origins.add(visit.request.url.origin)
+        self.tabs += 1
         try:
-            self.devtools = DevTools(
-                self.loop, Spec(command, os.path.dirname(profile), env, False, self.env, profile=profile)
-            )
-        except OSError as error:
-            raise BrowserFault(f"the browser {program} would not start: {error.strerror or error}") from None
-        self.loop.add(self.end_when_unneeded(self.devtools))
-        return self.devtools
-
-    def warm_up(self) -> None:
-        """Start it now, so that it comes up while the daemons settle."""
-        with suppress(BrowserFault):  # the load will say why
-            if not self.is_off:
-                self.start()
-
-    def end_when_unneeded(self, devtools: DevTools) -> Steps[None]:
-        yield from self.loop.until(lambda: devtools.ending or not self.is_needed(), NEVER)
-        devtools.stop("the browser has ended with the last daemon")
-
-    def load(self, visit: Visit, deadline: float) -> Task:
-        """Queue a load. Its task gives the page, and after it what the script did, if one was run."""
-        self.last_in_line = self.loop.add(queued(self.last_in_line, self.load_now(visit, deadline)))
-        return self.last_in_line
-
-    def load_now(self, visit: Visit, deadline: float) -> Steps[list[Page]]:
-        """Load a page, and see that the browser is still well if the page is not."""
-        try:
-            devtools = self.start()
-            tab = Tab(devtools, visit, deadline - min(2 * PING_TIMEOUT, (deadline - time.monotonic()) / 4))
-            began = time.monotonic()
             yield from tab.run()
-            if (yield from devtools.ask(time.monotonic() + PING_TIMEOUT, "", "Browser.getVersion")) is not None:
-                return tab.pages
-            if time.monotonic() > began + PAGE_CHATTER:  # or it may only be slow to start
-                devtools.stop("the browser hung")
-            return [Page("the browser does not answer")]
-        except BrowserFault as fault:
-            return [Page(str(fault))]
+        finally:
+            self.tabs -= 1
+            self.used_at = time.monotonic()
+            if not self.tabs:
+                self.preparing = self.loop.add(self.tidy(bridge.devtools))
+            self.loop.wake(0)  # for a load that waits for a tab
+        return tab.pages
 
 
 # ======================================================================================
@@ -4839,7 +5146,7 @@ class Exchange:
     @property
     def has_left(self) -> bool:
         """Whether the page went on to another path as it loaded, such as a login."""
-        path = self.request.url.bare_path.rstrip("/")
+        path = (self.request.url.bare_path + self.request.url.fragment).rstrip("/")
         return self.page is not None and bool(self.page.path) and self.page.path.rstrip("/") != path
 
     @property
@@ -6367,8 +6674,7 @@ class Sending:
         ports = {port for daemon in self.poll.registry.daemons.values() for port in daemon.own_ports()}
         runs_later = any(framework.runs_after_load for framework in self.output.activity.frameworks)
         request = exchange.request._replace(url=url)
-        cookies = exchange.browser.cookies
-        return Visit(request, exchange.answer, cookies, {url.port, *ports}, is_working if runs_later else None)
+        return Visit(request, exchange.answer, {url.port, *ports}, is_working if runs_later else None)
 
     def load(self) -> Steps[None]:
         """Have the browser load the answer."""
@@ -6376,14 +6682,16 @@ class Sending:
         if len(exchange.answer.body) >= MAX_ANSWER_BYTES:
             exchange.page = Page("the page is too large")
             return
+        host = dict(exchange.request.headers).get("host", exchange.url.host)
+        if re.sub(r":\d+$", "", host.lower()) != exchange.url.host:  # its scripts would be asked for under another
+            name = re.sub(r"\W.*", "", host) or "app"
+            exchange.page = Page(f"a browser cannot send that Host: use http://{name}.localhost:{exchange.url.port}")
+            return
         with self.listening(), self.output.answering():
-            load = exchange.browser.load(self.visit(), self.wait.deadline)
-            exchange.page = Page(STILL_LOADING)
-            if (yield from self.wait.until(lambda: load.done)):
-                exchange.page, *scripted = load.outcome()
-                exchange.scripted = next(iter(scripted), None)
-                has_errors = any(page.errors for page in exchange.pages)
-                yield from self.wait.read_on(*((PAUSE, READ_ON_TIMEOUT) if has_errors else (BURST_GAP, PAUSE)))
+            exchange.page, *scripted = yield from exchange.browser.load(self.visit(), self.wait.deadline)
+            exchange.scripted = next(iter(scripted), None)
+            has_errors = any(page.errors for page in exchange.pages)
+            yield from self.wait.read_on(*((PAUSE, READ_ON_TIMEOUT) if has_errors else (BURST_GAP, PAUSE)))
 
     def conclude(self, is_of_app: bool = True) -> None:
         """Judge what the exchange has met, and note which paths have been served."""
@@ -6897,7 +7205,9 @@ class CheckRun:
             if sending.exchange.answer.problem == "no answer" and self.daemon.has_crashed():
                 return  # the rest would go the same way
         failed_first = sorted(pages, key=lambda check: not check.has_failed)
-        yield from together((self.load(check, pages[check]) for check in failed_first), PAGES_AT_ONCE)
+        yield from together((self.load(x, pages[x]) for x in failed_first if not x.request.script), PAGES_AT_ONCE)
+        # A script may change what the others would see, so each comes alone, in the order in which they were named.
+        yield from together((self.load(x, pages[x]) for x in reversed(pages) if x.request.script), 1)
 
     def new_wait(self, patience: float = NEVER) -> SettledWait:
         return SettledWait(self.poll, self.daemon, Cursor(self.daemon.output.log.total), self.deadline, patience)
@@ -7334,7 +7644,7 @@ def outcome_of(answer: Answer) -> str:
 
 
 def request_name(request: Request) -> str:
-    return f"{request.method} {shorten(request.url.path, 200)}"
+    return f"{request.method} {request.url}"
 
 
 def check_name(review: Review, check: Check) -> str:
@@ -7343,8 +7653,8 @@ def check_name(review: Review, check: Check) -> str:
     if check.is_compilation:
         return review.name_of(check.file)
     if request.script:
-        return f"the script on {shorten(request.url.path, 200)}"
-    return shorten(request.url.path, 200) if check.latest and check.latest.page else request_name(request)
+        return f"the script on {request.url}"
+    return str(request.url) if check.latest and check.latest.page else request_name(request)
 
 
 def findings_of_checks(review: Review) -> Iterator[Finding]:
@@ -7667,7 +7977,7 @@ class Failure(Exception):
 
 def one_line(text: object, limit: int = 200) -> str:
     """Someone else's text, made unable to begin a line of its own."""
-    text = shorten(encodable(str(text)), limit)
+    text = shorten(str(text), limit)
     return shorten("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), limit)
 
 
@@ -7804,7 +8114,7 @@ def as_url(value: object) -> Url:
     """A path, or a whole URL on loopback."""
 
     text = as_text(value).strip()
-    found = re.fullmatch(rf"(?ai)(?:(https?)://({LOOPBACK})(?::(\d{{1,5}}))?(?![^/?#])|(?=/))([^#]*)(?:#.*)?", text)
+    found = re.fullmatch(rf"(?ai)(?:(https?)://({LOOPBACK})(?::(\d{{1,5}}))?(?![^/?#])|(?=/))([^#]*)(#.+)?#?", text)
     if not text.isprintable() or len(text) > MAX_PATTERN_CHARS:
         raise ValueError(f"one line of at most {MAX_PATTERN_CHARS} printable characters")
     if not found or int(found[3] or 0) > 65535:
@@ -7812,7 +8122,8 @@ def as_url(value: object) -> Url:
     scheme = (found[1] or "").lower()
     path = quote(found[4], safe="%/?&=+:@!$'()*,;[]")
     port = int(found[3] or {"http": 80, "https": 443, "": 0}[scheme])
-    return Url(path if path.startswith("/") else f"/{path}", scheme, (found[2] or "localhost").lower(), port)
+    fragment = quote(found[5] or "", safe="#%/?&=+:@!$'()*,;[]")
+    return Url(path if path.startswith("/") else f"/{path}", scheme, (found[2] or "localhost").lower(), port, fragment)
 
 
 def as_method(value: object) -> str:
@@ -8407,7 +8718,10 @@ def crash_lines(crashes: Iterable[PageError], logged: Iterable[Error]) -> list[s
     """A page's errors with their frames, but for those that the daemon has logged too, often with a better place."""
     text = "\n".join(error.text for error in logged if error.first < error.last)
     distinct = {crash.message: crash for crash in crashes if crash.message.split(": ", 1)[-1][:60] not in text}
-    texts = ("\n  ".join([crash.message, *crash.frames]) for crash in islice(distinct.values(), FEW_NAMES - 2))
+    texts = (
+        "\n  ".join([crash.message, *map(without_origin, crash.frames)])
+        for crash in islice(distinct.values(), FEW_NAMES - 2)
+    )
     return [line for text in texts for line in quoted(text, MAX_DETAIL_BYTES)]
 
 
@@ -8867,6 +9181,12 @@ def check_remark(exchange: Exchange, check: Check | None, known: set[Check], rep
     return "A GET that redirects is no check, unless repeat is true." if is_passed_over else ""
 
 
+def writes_remark(exchange: Exchange | None) -> list[str]:
+    """What a page has written as it loaded, since a check would do so again after each edit."""
+    writes = list(exchange.page.writes) if exchange and exchange.page else []
+    return [f"As it loads, the page sends {listing(writes)}. With repeat: false it is no check."] if writes else []
+
+
 def dropped_checks(daemon: Daemon) -> list[str]:
     """Drop a daemon's checks beyond the limit, and say so."""
     names = [request_name(check.request) for check in daemon.checks.trim()]
@@ -9005,6 +9325,7 @@ class Tools:
 
     def masked(self, text: str) -> str:
         """Text as it may leave the server: with no secret. Every reply, hook answer and progress line passes here."""
+        text = encodable(text)
         masked = self.masker()(text)
         width = MAX_LINE_BYTES
         while len(masked.encode()) > max(MAX_REPLY_BYTES, len(text.encode())) and width > 2 * len(CUT):
@@ -9169,6 +9490,7 @@ class Tools:
             failure = f"daemon {daemon.name} is already running"
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
         twin = next((other.name for other in others if other.spec.is_twin_of(daemon.spec)), "")
+        notes += tuple(writes_remark(exchange))
         notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
         notes += (f"Log file: {one_line(daemon.file.path, 1000)}" if daemon.file.path else "",)
         return (yield from self.report(wait, f"{success}: {status(wait)}", failure, after, *notes))
@@ -9232,7 +9554,7 @@ class Tools:
         yield from look
         self.keep_as_check(wait, repeat=None)
         self.next_turn.note([daemon])
-        notes = ["" if daemon is old else WAS_RESTARTED, *dropped_checks(daemon)]
+        notes = ["" if daemon is old else WAS_RESTARTED, *writes_remark(exchange), *dropped_checks(daemon)]
         failure = f"wait for daemon {name} failed"
         return (yield from self.report(wait, wait_success(wait, asked), failure, cursor.after, *notes))
 
@@ -9259,7 +9581,7 @@ class Tools:
         daemon.checks.note_failure(exchange, is_check=bool(check and check.request == request))
         self.next_turn.note(self.judged())
         notes = ["" if daemon is old else WAS_RESTARTED, check_remark(exchange, check, known, repeat)]
-        notes += dropped_checks(daemon)
+        notes += [*writes_remark(exchange), *dropped_checks(daemon)]
         if not daemon.running:
             notes.append(f"It {fate_of(daemon)}.")
         elif exchange.answer.problem == "no connection":
@@ -10722,7 +11044,7 @@ class SelfTest:
     def __init__(self, folder: str, options: Json) -> None:
         self.folder = folder
         self.port = 0  # the web server's
-        self.browser: str = options.get("browser") or find_browser(user_environment())
+        self.browser: str = options.get("browser") or next(iter(find_browsers(user_environment())), "")
 
     @staticmethod
     def step(title: str, holds: object, evidence: object = "") -> None:

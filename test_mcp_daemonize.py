@@ -579,7 +579,7 @@ class World:
         module.ProcessTable = lambda *_: types.SimpleNamespace(pids=set(), rows={}, program=lambda pid: self.program)
         self.program = ""  # the file that every process runs
         module.find_listeners, module.send_request, module.looks_run_programs = self.listeners, self.answer, bool
-        module.Browser.start, module.Browser.load_now = (lambda browser: None), self.load
+        module.Browser.warm_up, module.Browser.load = (lambda browser: None), self.load
         module.time_limit = nullcontext  # a real timer, for the main thread alone
         self.loop = module.Loop()
         self.loop.events, self.loop.relay, self.loop.in_thread = self, self.relay, self.in_thread
@@ -662,8 +662,9 @@ class World:
                 page.path = text
             else:
                 {"remarks": page.remark, "lacks": page.blocked.add, "takes": float}[kind](text)
-        yield from self.loop.until(bool, float(dict(findings).get("takes", 0.3)))
-        return [page]
+        ends_at = self.now + float(dict(findings).get("takes", 0.3))
+        yield from self.loop.until(bool, min(ends_at, deadline) - self.now)
+        return [page if ends_at < deadline else module.Page(module.STILL_LOADING)]
 
     def save(self, paths, ahead=0):
         """Write those files: `NAME` with a text that is new, and `NAME=TEXT` with that one."""
@@ -3056,8 +3057,10 @@ class PagesTest(StoryTest):
         for path in ("/a", "/b", "/c", "/d", "/e", "/f", "/g"):
             self.world.scripts[path] = [("takes", "2")]
             self.request(path)
-        self.edit("a.ts", "", SETTLED).shows("8 pages render in a browser")
+        self.assertLess(self.edit("a.ts", "", SETTLED).shows("8 pages render in a browser").seconds, 6)
+        self.world.loads.clear()
         self.edit("a.ts", "0 page /f throws TypeError: no cart", broken("d")).shows("/f fails")
+        self.assertEqual(self.world.loads, ["/g", "/f", "/e", "/d"])
         self.edit("a.ts", "0 page /f ; 0 page / throws TypeError: no menu", broken("d")).shows("/ fails")
 
     def test_a_file_that_a_page_fetched_is_loaded_but_not_a_servers_own_of_that_name(self):
@@ -3998,6 +4001,10 @@ class App(http.server.SimpleHTTPRequestHandler):
         elif self.path.startswith(('/me', '/login')) and not is_known: self.answer(401)
         elif self.path == '/me': self.answer(500 if os.path.exists('bug.py') else 200, '"Zoe"')
         elif self.path == '/boom': self.answer(500)
+        elif self.path == '/odd': self.answer(299, 'Odd<script>1</script>', 'text/html', X_Folded='a,\\r\\n b')
+        elif self.path.startswith('/as/'): self.answer(200, Set_Cookie=f'sid={self.path[4:]}; Domain=localhost; Path=/')
+        elif 'type=style' in self.path: self.answer(200, '', 'text/javascript')
+        elif self.path.startswith('/echo?'): self.answer(200)
         elif self.path == '/poll': time.sleep(99)
         elif self.path == '/cut': self.answer(200, 'half', Content_Length='99')
         elif self.path == '/events': self.answer(200, kind='text/event-stream'); time.sleep(99)
@@ -4088,7 +4095,7 @@ def browser_remains(server):
     """The profiles of a server's browsers, and their processes."""
     commands = subprocess.run(["ps", "-Aww", "-opid=", "-oargs="], capture_output=True, text=True).stdout.splitlines()
     ours = set(descendants(server.process.pid))
-    found = [re.match(r" *(\d+) .*--user-data-dir=(\S+)", command) for command in commands]
+    found = [re.match(r" *(\d+) .*--user-data-dir=(\S+)/data", command) for command in commands]
     profiles = {match[2] for match in found if match and int(match[1]) in ours}
     return profiles, [int(line.split()[0]) for line in commands if any(profile in line for profile in profiles)]
 
@@ -4106,20 +4113,32 @@ class FaultyBrowserTest(AppTest):
         self.write("browser.cmd", f'@"{sys.executable}" "{self.folder}\\browser.py" %*')
         program = Path(self.folder, "browser.cmd" if WINDOWS else "browser.py")
         program.chmod(0o755)
-        self.serve("--browser", program)
+        self.serve("--browser", program, seams="m.BROWSER_TIMEOUT = 4")
         self.write("index.html", "<script>1</script>")
         self.app()
 
     def test_one_that_dies_hangs_floods_or_talks_nonsense(self):
+        no_sandbox = "[1:1:FATAL:zygote_host_impl_linux.cc(128)] No usable sandbox!\nReceived signal 6"
         for code, part in (
             ("sys.exit(1)", "the browser has ended"),
+            (f"sys.exit({no_sandbox!r})", "has ended" if WINDOWS else "ended: No usable sandbox! A browser from"),
             ("time.sleep(99)", "does not answer"),
             ("while True: os.write(outbox, b'x' * 65536)", "more than we can take"),
             ("os.write(outbox, b'[1]\\0'); time.sleep(99)", "does not speak"),
         ):
             self.fake(code)
-            self.assertOk(self.request("/", timeout=6), "GET /: 200\nNo browser ran its scripts", part)
+            self.assertOk(self.request("/"), "GET /: 200\nNo browser ran its scripts", part)
             self.assertIn("]: running", self.call("list"))
+
+    @posix_only
+    def test_a_profile_that_a_killed_server_left_is_removed_by_a_later_one_and_a_living_ones_is_not(self):
+        abandoned, living = (product.Profile("chrome") for _ in range(2))
+        for profile in (abandoned, living):
+            self.addCleanup(profile.release)
+        abandoned.lock.close()
+        self.fake("sys.exit(1)")
+        self.request("/")
+        self.assertEqual((os.path.exists(abandoned.path), os.path.exists(living.path)), (False, True))
 
     def test_one_that_is_missing_leaves_a_script_unchecked(self):
         self.serve("--browser", os.path.join(self.folder, "absent"))
@@ -4129,12 +4148,12 @@ class FaultyBrowserTest(AppTest):
         self.assertOk(self.wait(), "Not checked: d.", "would not start")
 
 
-@unittest.skipUnless(product.find_browser(dict(os.environ)), "needs Chrome, Edge or Chromium")
+@unittest.skipUnless(product.find_browsers(dict(os.environ)), "needs Chrome, Edge or Chromium")
 class BrowserTest(AppTest):
     """The table of pages, in a real browser."""
 
-    def serve(self, *flags, seams=""):
-        return super().serve(*flags, seams=f"m.LISTEN_TIME = 0\n{seams}")  # no watcher is there to wait for
+    def serve(self, *flags, seams="", **options):
+        return super().serve(*flags, seams=f"m.LISTEN_TIME = 0\n{seams}", **options)  # no watcher is there to wait for
 
     def page(self, script, html="Shop", name="index.html"):
         self.write(name, f"<body>{html}<script>{script}</script>")
@@ -4178,7 +4197,7 @@ class BrowserTest(AppTest):
         ):
             encoded = base64.b64encode(json.dumps(source_map).encode()).decode()
             self.write("a.js", code + encoded + " " * padding)
-            reply = self.load("", "<script src=/a.js?t=1></script>")
+            reply = self.load("", "<script src=/a.js?t=1></script><script src=/a.js?type=style></script>")
             self.assertFails(reply, "GET /: 200\nThe page fails in a browser", f"at /a.js:{place}")
 
     def test_what_is_none(self):
@@ -4266,12 +4285,166 @@ class BrowserTest(AppTest):
         self.assertRegex(self.call("logs", grep='"GET / '), r"^Daemon logs:\n[^\n]* 200 -\n\[")
 
     def test_a_page_that_loops_for_ever_costs_nothing(self):
-        self.serve(seams="m.BROWSER_TIMEOUT = 4; m.PAGE_CHATTER = 1")
+        self.serve(seams="m.ENDLESS_TIME = m.PAGE_CHATTER = 1")
         self.app()
         self.assertOk(self.load(""), "GET /: 200\nThe page renders")
         for script in ("while (true);", "while (true) console.error('again')"):
             self.assertFails(self.load(script), "GET /: 200", "does not respond")
         self.assertOk(self.load(""), "GET /: 200\nThe page renders")
+
+    def requests_for(self, pattern):
+        return len(self.call("logs", grep=pattern).lines)
+
+    def test_a_server_with_one_thread_is_not_blocked(self):
+        self.page("")
+        self.port = free_port()
+        self.start([*py(APP.replace("ThreadingTCPServer", "TCPServer")), self.port], url="/")
+        for _ in range(2):
+            self.assertOk(self.request("/", timeout=15), "GET /: 200\nThe page renders")
+
+    def test_a_load_answers_no_dialog_with_yes_and_names_what_it_writes(self):
+        self.app()
+        wipe = "const wipe = () => confirm('Wipe the database?') && fetch('/echo', {method: 'PUT'}); wipe()"
+        reply = self.load(f"{wipe}; fetch('/echo', {{method: 'POST'}})")
+        self.assertOk(reply, "GET /: 200", "dismissed a dialog: Wipe the database?", "the page sends POST /echo.")
+        self.assertEqual(self.requests_for("PUT"), 0)
+        self.assertOk(self.request("/", script="wipe(); 1"), "GET /: 200", "accepted a dialog")
+        self.assertEqual(self.requests_for("PUT"), 1)
+
+    def test_nothing_of_a_page_lives_on_and_a_cancelled_call_runs_no_script(self):
+        self.app()
+        self.page("setInterval(() => fetch('/echo?popup'), 100)", name="popup.html")
+        self.page("fetch('/echo?loading'); fetch('/poll')", name="slow.html")
+        self.load("", script="window.open('/popup.html'); 1")
+        number = self.server.send("request", url="/slow.html", script="fetch('/echo?script')")
+        until(lambda: self.requests_for("loading"))
+        self.server.cancel(number)
+        before = self.call("logs", tail=1).since
+        self.request("/slow.html")  # which takes as long as the cancelled one would have
+        self.assertFalse(self.call("logs", since=before, grep="popup|script").lines)
+
+    def test_webrtc_gathers_no_address_to_send_from(self):
+        self.app()
+        gather = "const link = new RTCPeerConnection(), found = []; link.createDataChannel('a');"
+        gather += "await link.setLocalDescription(); await new Promise(done => {setTimeout(done, 1000);"
+        gather += "link.onicecandidate = x => x.candidate ? found.push(x.candidate.candidate) : done()}); found"
+        self.assertOk(self.load("", script=gather), "GET /: 200", "returned:\n  | []")
+
+    def wrapper(self, name, code):
+        """A program of that name, in a folder of its own, which runs that shell code with the browser as $B."""
+        program = Path(self.folder, "bin", name)
+        program.parent.mkdir(exist_ok=True)
+        program.write_text(f"#!/bin/sh\nB='{product.find_browsers(dict(os.environ))[0]}'\n{code}\n")
+        program.chmod(0o755)
+        return program
+
+    @posix_only
+    def test_one_that_is_on_another_profile_is_refused(self):
+        own = f"--user-data-dir={self.folder}/own"
+        self.serve("--browser", self.wrapper("chrome", f'exec "$B" "$@" {own}'), seams="m.BROWSER_TIMEOUT = 12")
+        self.app()
+        self.assertOk(self.load("fetch('/echo')"), "GET /: 200\nNo browser ran", "ignores --user-data-dir")
+        self.assertEqual(self.requests_for("echo"), 0)
+
+    @posix_only
+    def test_the_next_browser_is_tried(self):
+        self.wrapper("chromium-headless-shell", 'exec "$B" "$@"')
+        first = self.wrapper("chrome-headless-shell", "echo No usable sandbox! >&2; exit 1")
+        self.serve(env={"PATH": f"{first.parent}:{os.environ['PATH']}"})
+        self.app()
+        self.assertOk(self.load(""), "GET /: 200\nThe page renders")
+
+    @posix_only
+    def test_it_ends_when_idle_and_the_login_is_kept(self):
+        self.serve(seams="m.BROWSER_IDLE = 2")
+        self.app()
+        self.load("", script="localStorage.user = 'Zoe'; document.cookie = 'id=7'")
+        until(lambda: not browser_remains(self.server)[0])
+        self.assertOk(self.load("document.write(localStorage.user, document.cookie)"), "GET /: 200", "ShopZoeid=7")
+
+    def test_half_an_emoji_is_shown(self):
+        self.app()
+        self.page("const half = '\\ud83d'; document.write(half); document.cookie = 'a=' + half; console.error(half)")
+        self.assertOk(self.request("/", script="half"), "GET /: 200", "returned:\n  | \\ud83d")
+        self.page("throw new Error('\\ud83d')")
+        self.assertOk(self.wait(), "Errors in d.", "Error: ")
+
+    def test_a_page_keeps_its_fragment(self):
+        self.app()
+        self.assertOk(self.load("if (location.hash == '#/cart') null.total"), "GET /: 200\nThe page renders")
+        self.assertFails(self.request("/#/cart"), "GET /#/cart: 200\nThe page fails", "reading 'total'")
+
+    def test_a_script_that_cannot_run_is_a_failure_with_its_cause(self):
+        self.write("a.js", "document.write(6 * 7)")
+        self.write("a.txt", "1")
+        self.write("worker.js", "null.inWorker")
+        self.app()
+        csp = """<head><meta http-equiv=Content-Security-Policy content="script-src 'self'"></head>"""
+        for html, part in (
+            (f"<script src=http://localhost:{free_port()}/a.js></script>", "CONNECTION_REFUSED"),
+            (f"{csp}<script>1</script>", "Content Security Policy"),
+            (f"<script src=a.js integrity=sha256-{'A' * 43}=></script>", "integrity"),
+            ("<script type=module src=a.txt></script>", "MIME type"),
+            ("<script>new Worker('worker.js')</script>", "reading 'inWorker'"),
+        ):
+            self.write("index.html", f"{html}Shop")
+            self.assertFails(self.request("/"), "GET /: 200\nThe page fails", part)
+        self.assertOk(self.load("", f"<script src=http://0.0.0.0:{self.port}/a.js></script>"), "GET /: 200", "| 42")
+
+    def test_a_service_worker_mocks_an_api_and_hides_no_broken_script(self):
+        worker = """onactivate = event => event.waitUntil(clients.claim())
+            onfetch = event => event.respondWith(event.request.url.endsWith('/mocked') ? new Response('pears')
+              : caches.open('a').then(async cache => await cache.match(event.request)
+                ?? (await cache.add(event.request), cache.match(event.request))))"""
+        self.write("worker.js", worker)
+        self.write("a.js", "fetch('/mocked').then(x => x.text()).then(x => document.body.append(x))")
+        self.page(
+            "navigator.serviceWorker.register('worker.js'); navigator.serviceWorker.oncontrollerchange = run;"
+            "function run() { import('/a.js') }; navigator.serviceWorker.controller && run()"
+        )
+        self.app()
+        self.assertOk(self.request("/"), "GET /: 200\nThe page renders", "Shoppears")
+        self.write("a.js", "null.total")
+        self.assertOk(self.wait(), "Errors in d.", "reading 'total'")
+
+    def test_frames_and_odd_answers_do_not_stall_it(self):
+        self.serve(seams="m.PAGE_PATIENCE = 99")
+        self.page("", name="inner.html")
+        self.app()
+        frames = (
+            f"<iframe sandbox=allow-scripts src=inner.html></iframe><iframe src=//127.0.0.1:{self.port}/inner.html>"
+        )
+        self.assertOk(self.load("", f"{frames}</iframe>", timeout=20), "GET /: 200\nThe page renders")
+        self.assertOk(self.request("/odd", timeout=20), "GET /odd: 299\nThe page renders")
+
+    @posix_only
+    def test_a_page_that_gets_no_processor_time_is_busy_and_not_broken(self):
+        self.serve(seams="m.ENDLESS_TIME = m.PAGE_CHATTER = 1")
+        self.page("")
+        self.app(url="/")
+        self.page("fetch('/echo'); fetch('/poll'); setInterval(() => fetch('/echo'), 100)")
+        number = self.server.send("wait", None, timeout=8)
+        until(lambda: self.requests_for("GET /echo"))
+        commands = subprocess.run(["ps", "-Aww", "-opid=", "-oargs="], capture_output=True, text=True).stdout
+        renderers = set(map(int, re.findall(r"(?m)^ *(\d+) .*--type=renderer", commands)))
+        for pid in (starved := renderers & set(descendants(self.server.process.pid))):
+            send_signal(pid, signal.SIGSTOP)
+        self.assertOk(self.server.reply(number), "Still busy: d.")
+        for pid in starved:
+            send_signal(pid, signal.SIGCONT)
+
+    def test_a_cookie_for_a_domain_is_replaced_by_the_next_login(self):
+        self.app()
+        self.request("/as/alice")
+        self.assertOk(self.load("document.write(document.cookie)"), "GET /: 200", "Shopsid=alice\n")
+        self.request("/as/bob")
+        self.assertIn('"Cookie": "sid=bob"', self.request("/echo"))
+        self.assertOk(self.request("/"), "GET /: 200", "Shopsid=bob")
+
+    def test_a_host_header_that_a_browser_cannot_send_is_answered_with_advice(self):
+        self.app()
+        self.assertOk(self.load("", headers=["Host: shop.test"]), "GET /: 200", f"http://shop.localhost:{self.port}")
+        self.assertOk(self.request(f"http://shop.localhost:{self.port}/"), "GET /: 200\nThe page renders")
 
     @posix_only
     def test_it_and_its_profile_go_with_the_last_daemon_or_a_server_that_is_killed_in_mid_load(self):
@@ -5556,7 +5729,7 @@ class CommandLineTest(ServerTest):
         done = self.run_module("--check", module=shutil.copy(MODULE, self.folder))
         self.assertEqual((done.returncode, done.stderr), (0, ""), done.stdout)
         self.assertEqual(os.listdir(self.folder), ["mcp_daemonize.py"])
-        has_browser = product.find_browser(dict(os.environ))
+        has_browser = product.find_browsers(dict(os.environ))
         self.assertRegex(done.stdout, f"\n{'yes' if has_browser else 'NO'} +pages are loaded in a browser")
 
     @posix_only

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from mcp_daemonize import find_browser
+from mcp_daemonize import find_browsers
 from test_mcp_daemonize import Lifelines, Server, busy, free_port, py, send_signal
 
 IMPORTS = "import json, subprocess, threading"
@@ -263,7 +263,7 @@ def verdicts():
 def pages():
     """The verdict on a React page under Vite, as in the matrix's vite-react. `make interop` installs those."""
     modules = Path(os.environ["TOOLS"], "node", "node_modules")
-    if not (modules.exists() and find_browser(dict(os.environ))):
+    if not (modules.exists() and find_browsers(dict(os.environ))):
         return print("skipped the verdict with a page: it needs a browser, and the packages of make interop")
     main = 'import {createRoot} from "react-dom/client"\nimport {text} from "./a.js"\n'
     main += 'createRoot(document.getElementById("root")).render(<p>{text}</p>)\n'
