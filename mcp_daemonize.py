@@ -995,6 +995,30 @@ def next_route(file: str) -> Route | None:
     return Route(name, found[2] != "route" and not re.match(r"/api\b", name))
 
 
+NEXT_REPORT_BODY = (
+    '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "get_compilation_issues", "arguments": {}}}'
+)
+
+
+def next_build_errors(stream: str) -> Iterator[str]:
+    """A line for each build error in Next's report, which is JSON in JSON in an event stream."""
+    result = json.loads(stream.partition("data:")[2])["result"]
+    for issue in json.loads(result["content"][0]["text"])["issues"]:
+        if issue["severity"] in ("error", "fatal"):
+            line = issue.get("source", {}).get("range", {}).get("start", {}).get("line", 1)
+            place = f"{issue['filePath'].replace('[project]/', '')}:{line}"
+            words = f"{issue['title']}. {issue.get('description', '')}".replace("**", "").replace("[project]/", "")
+            yield " ".join([f"{place}:", *words.splitlines()[:2]])
+
+
+class Report(NamedTuple):
+    """How to ask a framework for the build errors of the whole app, so of routes that nobody has visited too."""
+
+    path: str  # to POST to
+    body: str
+    read: Callable[[str], Iterable[str]]  # from the answer to its errors. It raises if the answer is no report
+
+
 def vite_module(path: str, base: str) -> str:
     """The URL path at which Vite compiles a file. It would not decode these marks if we encoded them."""
     return f"{base}@fs/" + quote(path.replace(os.sep, "/").lstrip("/"), "/:$+@,;&=")
@@ -1024,6 +1048,7 @@ class Framework(NamedTuple):
     module: Callable[[str, str], str] | None = None  # a path to GET, from the file and the site's base
     linter: tuple[str, ...] = ()  # a command that takes the file
     route: Callable[[str], Route | None] | None = None  # the route that a file defines
+    report: Report | None = None  # or all of them at once
     # Its pages:
     echo: str = "(?!)"  # marks its own copy of what a page logged in the browser
     runs_after_load: bool = False  # some of the app runs only once the server has answered the page's WebSocket
@@ -1038,17 +1063,22 @@ VITE = Framework(
     module=vite_module,
     echo=r"\[console\.error\]|\[Unhandled (?:error|rejection)\]",
 )
+NEXT = Framework(
+    "Next",
+    banner=r"\bNext\.js \d",
+    language=".js",
+    config=r"next\.config\.\w+",
+    route=next_route,
+    echo=r"\[browser\]",
+)
 FRAMEWORKS = (  # of two whose banners a program prints, the first printed is its site
     VITE._replace(name="Nuxt", banner=r"\bNuxt \d", module=nuxt_module),
     VITE,
-    Framework(
-        "Next",
-        banner=r"\bNext\.js \d",
-        language=".js",
-        config=r"next\.config\.\w+",
-        route=next_route,
-        echo=r"\[browser\]",
+    NEXT._replace(
+        banner=r"\bNext\.js (?:16\.(?:[3-9]|\d\d)|1[7-9]|[2-9]\d)\S* \(Turbopack",
+        report=Report("/_next/mcp", NEXT_REPORT_BODY, next_build_errors),
     ),
+    NEXT,
     Framework(
         "Rails",
         banner=r"\bRails \S+ application starting in development",
@@ -3271,6 +3301,7 @@ class Request(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()  # with their names in lower case
     body: str | None = None
     script: str = ""  # to run in the page that it gets
+    reads_stream: bool = False  # whether an event stream that answers it will end, so that we can read it
 
     @property
     def key(self) -> object:
@@ -3365,14 +3396,14 @@ def send_request(listener: Listener, request: Request, cookie: str, timeout: flo
             return Answer(problem="no TLS" if type(error).__name__ == "SSLError" else "no connection")
         with suppress(OSError):  # a server may answer, and hang up, before it has read a large body
             link.sendall(request.encode(cookie))
-        return read_answer(link, request.method, deadline)
+        return read_answer(link, request, deadline)
 
 
-def read_answer(link: socket.socket, method: str, deadline: float) -> Answer:
+def read_answer(link: socket.socket, request: Request, deadline: float) -> Answer:
     """Read an answer to its end, or as far as our limits allow. An event stream is over at its headers."""
     from http.client import HTTPException, HTTPResponse
 
-    with HTTPResponse(link, method=method) as response:
+    with HTTPResponse(link, method=request.method) as response:
         try:
             response.begin()
             while response.status in (102, 103):  # early hints come before the answer
@@ -3383,8 +3414,9 @@ def read_answer(link: socket.socket, method: str, deadline: float) -> Answer:
         answer = Answer(response.status, headers=[(name.lower(), value) for name, value in response.headers.items()])
         body = bytearray()
         deadline = min(deadline - BURST_GAP, time.monotonic() + BODY_TIMEOUT)  # in time for the call to say so
+        is_endless = "event-stream" in answer.header("content-type") and not request.reads_stream
         try:
-            while len(body) < MAX_ANSWER_BYTES and "event-stream" not in answer.header("content-type"):
+            while len(body) < MAX_ANSWER_BYTES and not is_endless:
                 link.settimeout(max(deadline - time.monotonic(), CLOCK_TICK))
                 if not (piece := response.read1(PIECE_BYTES)):
                     answer = answer._replace(problem="cut off" if response.length else "")
@@ -5198,6 +5230,7 @@ class Check:
         self.file = file  # that it compiles, if we made it for that
         self.command: list[str] = []  # that does so, in place of the request
         self.is_module = False  # whether only JavaScript or CSS is a pass
+        self.report: Report | None = None  # if it asks for the build errors of the whole app
         # How it has gone:
         self.latest: Exchange | None = None
         self.snapshot: Snapshot | None = None  # of the latest run that was whole and did not fail
@@ -5210,8 +5243,8 @@ class Check:
 
     @property
     def is_compilation(self) -> bool:
-        """Whether it only has a file compiled, and asks the app nothing."""
-        return self.is_module or bool(self.command)
+        """Whether it only has code compiled, and asks the app nothing."""
+        return self.is_module or bool(self.command or self.report)
 
     @property
     def has_failed(self) -> bool:
@@ -5267,6 +5300,7 @@ class Checks:
     def __init__(self) -> None:
         self.requests: dict[object, Check] = {}  # by `Request.key`, the latest named last
         self.files: dict[str, Check] = {}  # by the edited file
+        self.reports: dict[int, Check] = {}  # by the site's port
         self.served: dict[str, float] = {}  # when each path last gave us, or a page of ours, a 2xx
         self.failures: dict[str, float] = {}  # when each request failed that is no check, by its name
         self.habits: set[int] = set()  # the errors that every run has logged, since before the first edit
@@ -5274,7 +5308,7 @@ class Checks:
         self.is_running = False  # whether a verdict is running them now
 
     def __iter__(self) -> Iterator[Check]:
-        return iter([*self.files.values(), *self.requests.values()])
+        return iter([*self.reports.values(), *self.files.values(), *self.requests.values()])
 
     def add(self, request: Request, browser: Browser) -> Check:
         """Make a request the latest check."""
@@ -7101,7 +7135,8 @@ class SiteChecks:
         self.may_lint = may_lint
 
     def add(self) -> None:
-        """Add those that are missing, once there is an edit to check."""
+        """Add those that are missing. All but the reports wait until there is an edit to check."""
+        self.add_reports()
         checks = self.checks
         sites = self.sources.activity.sites
         edited = list(filter(self.sources.may_show, self.daemon.output.edits))
@@ -7116,6 +7151,18 @@ class SiteChecks:
             latest_first = (checks.files.get(path) or self.file_check(site, home, path) for path in reversed(edited))
             for check in reversed(list(islice(filter(None, latest_first), MAX_PATHS))):
                 put_newest(checks.files, check.file, check, 2 * MAX_PATHS)
+
+    def add_reports(self) -> None:
+        """Give each site whose framework can report on the whole app the check that asks for that."""
+        earlier = self.checks.reports
+        self.checks.reports = {}
+        for site in self.sources.activity.sites.values():
+            report = site.framework.report
+            if report and site.port in self.daemon.ports.held:
+                accept = ("accept", "application/json, text/event-stream")
+                request = Request(Url(report.path, port=site.port), "POST", (accept,), report.body, reads_stream=True)
+                check = self.checks.reports[site.port] = earlier.get(site.port) or Check(request, self.browser)
+                check.report = report
 
     def file_check(self, site: Site, home: Url, path: str) -> Check | None:
         """The check that has a site's framework compile one file, if there is one."""
@@ -7148,6 +7195,15 @@ class SiteChecks:
         return None
 
 
+def read_report(report: Report, answer: Answer) -> Answer:
+    """A report as a compiler's answer: 500 with its errors, 200 with none, and 404 if the app has turned it off."""
+    try:
+        errors = "\n".join(report.read(answer.body.decode(errors="replace")))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return Answer(404)
+    return with_body(Answer(500 if errors else 200), encodable(errors).encode())
+
+
 class CheckRun:
     """Runs those of one daemon's checks that are due, each once, for one verdict."""
 
@@ -7167,8 +7223,9 @@ class CheckRun:
         self.checks.is_running = True
         try:
             sources = Sources(self.daemon)
-            # Files first, since their errors name the cause. Then the latest named: the edit is likely theirs.
-            in_order = [*self.checks.files.values(), *reversed(self.checks.requests.values())]
+            # Compilations first, since their errors name the cause. Then the latest named: the edit is likely theirs.
+            compilations = [*self.checks.reports.values(), *self.checks.files.values()]
+            in_order = [*compilations, *reversed(self.checks.requests.values())]
             due = [check for check in in_order if is_wanted(check) and self.is_due(check, sources)]
             earlier = {check: check.snapshot for check in due}
             yield from self.run_each(due)
@@ -7223,8 +7280,11 @@ class CheckRun:
         sending = Sending(wait, Exchange(check.request, check.browser), may_retry)
         with suppress(GiveUp):
             yield from sending.ask()
-        if check.is_of_start and sending.exchange.answer.status and not check.request.url.port:
+        answer = sending.exchange.answer
+        if check.is_of_start and answer.status and not check.request.url.port:
             self.daemon.ports.home = self.daemon.ports.home or wait.port
+        if check.report and answer.status:
+            sending.exchange.answer = read_report(check.report, answer)
         return sending
 
     def load(self, check: Check, sending: Sending) -> Steps[None]:
@@ -7238,7 +7298,7 @@ class CheckRun:
         self.has_crash |= bool(sending.exchange.crashes)
 
     def record(self, check: Check, sending: Sending) -> None:
-        sending.conclude(is_of_app=not check.is_module)
+        sending.conclude(is_of_app=not check.is_compilation)
         if not self.daemon.stop_asked:
             self.checks.record(check, sending.exchange)
 
@@ -7651,7 +7711,7 @@ def check_name(review: Review, check: Check) -> str:
     """A check as the agent knows it: by its file, its page, or its request."""
     request = check.request
     if check.is_compilation:
-        return review.name_of(check.file)
+        return review.name_of(check.file) if check.file else "the whole app"
     if request.script:
         return f"the script on {request.url}"
     return str(request.url) if check.latest and check.latest.page else request_name(request)
@@ -7686,6 +7746,7 @@ def failure_of(review: Review, check: Check, latest: Exchange) -> Finding:
     subject = check_name(review, check)
     causes = [error.identity for error in latest.errors if not error.is_bare_status]
     causes += [crash.identity for crash in crashes]
+    causes += [hash(re.sub(r"\d+", "", line)) for line in latest.answer.lines if check.report]
     # Another error on a check that already failed is another fault.
     marks = [hash((subject, cause)) for cause in causes or [latest.answer.status]]
     finding = Finding(Kind.CRASHES, subject, errors=latest.errors, check=check, marks=marks)
@@ -9481,6 +9542,7 @@ class Tools:
             check.is_of_start = True
         if wait.outcome is Outcome.MET and timeout:
             daemon.settled_at = max(daemon.settled_at, daemon.started_at)
+            yield from self.take_first_report(wait)
         yield from self.edits.look()
         self.next_turn.note([daemon])
         success = "Daemon started successfully"
@@ -9494,6 +9556,14 @@ class Tools:
         notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
         notes += (f"Log file: {one_line(daemon.file.path, 1000)}" if daemon.file.path else "",)
         return (yield from self.report(wait, f"{success}: {status(wait)}", failure, after, *notes))
+
+    def take_first_report(self, wait: Wait) -> Steps[None]:
+        """Learn which routes did not compile from the first, or the hook would blame the first edit for them."""
+        daemon = wait.daemon
+        SiteChecks(daemon, wait.poll.survey, self.browser, may_lint=False).add_reports()
+        if daemon.checks.reports:
+            deadline = min(wait.deadline, time.monotonic() + ANSWER_TIMEOUT)
+            yield from CheckRun(wait.poll, daemon, self.browser, deadline).run(lambda check: bool(check.report))
 
     def keep_as_check(self, wait: Wait, repeat: bool | None, may_redirect: bool = False) -> Check | None:
         """Make a wait's request a check, with how it has gone, if it is to be one.
@@ -9650,7 +9720,7 @@ class Tools:
         """
 
         def is_wanted(check: Check) -> bool:
-            return not is_silent or check.request.is_plain_get
+            return not is_silent or check.request.is_plain_get or check.is_compilation
 
         poll = Poll(self.registry, daemons())
         poll.tick()  # so that their work is measured during the look too

@@ -2700,6 +2700,44 @@ class FrameworksTest(StoryTest):
         self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED).lacks("price")
 
 
+class NextReportTest(StoryTest):
+    def report(self, *titles):
+        source = {"range": {"start": {"line": 3}}}
+        issues = [
+            {"severity": "error", "filePath": "[project]/app/cart.js", "title": x, "source": source} for x in titles
+        ]
+        issues.append({"severity": "warning"})
+        result = {"content": [{"text": json.dumps({"issues": issues})}]}
+        self.world.bodies["/_next/mcp"] = f"event: message\ndata: {json.dumps({'result': result})}\n\n"
+
+    def begin(self, version):
+        self.project("app/page.tsx lib/cart.ts")
+        self.server("d", "npm run dev", f"Next.js {version} (Turbopack)\n- Local:", url="/")
+
+    def test_a_route_that_nobody_has_visited_does_not_compile(self):
+        self.report()
+        self.begin("16.3.0")
+        self.report("Export `total` doesn't exist")
+        self.edit("lib/cart.ts", "", broken("d")).shows("does not compile", "| app/cart.js:3: Export `total`")
+        self.report()
+        self.edit("lib/cart.ts", "", SETTLED).shows("the whole app compiles")
+
+    def test_an_older_next_is_not_asked_and_one_that_gives_no_report_is_not_said_to_compile(self):
+        for version, is_asked in (("16.2.9", False), ("17.0.0", True)):
+            self.new_world()
+            self.begin(version)
+            self.edit("lib/cart.ts", "", SETTLED).lacks("compile")
+            self.assertEqual("80/_next/mcp" in self.world.requests, is_asked)
+
+    def test_the_hook_blocks_for_a_new_error_alone(self):
+        self.report("Module not found")
+        self.begin("16.3.0")
+        for titles, blocks in ((["Module not found"], False), (["Module not found", "No export"], True)):
+            self.world.play("1 save lib/cart.ts", 2)
+            self.report(*titles)
+            self.assertEqual(self.world.finish(self.world.loop.add(self.world.tools.turn_end({}))).is_error, blocks)
+
+
 class FailedRequestsTest(StoryTest):
     """A request of ours that has failed is not taken for fixed. Of other people's we keep no memory."""
 

@@ -4,7 +4,7 @@ import subprocess
 
 from official import NODE_MODULES, OfficialClientTest
 
-from test_mcp_daemonize import SETTLED, broken, free_port
+from test_mcp_daemonize import SETTLED, broken, free_port, unchecked
 
 MAIN = """import { Component } from "react"
 import { createRoot } from "react-dom/client"
@@ -42,14 +42,14 @@ class PagesTest(OfficialClientTest):
         copy = 'cp -al "$0" . 2>/dev/null || cp -a "$0" .'  # Turbopack refuses a link
         subprocess.run(["sh", "-c", copy, NODE_MODULES], cwd=self.folder, check=True)
 
-    def break_and_mend(self, file, old, new, cause):
+    def break_and_mend(self, file, old, new, cause, mended=SETTLED):
         good = (self.folder / file).read_text()
         self.assertIn(old, good)
-        for text, verdict in ((good.replace(old, new), broken("app")), (good, SETTLED)):
+        for text, verdict in ((good.replace(old, new), broken("app")), (good, mended)):
             self.write(file, text)
             reply = self.call("wait", None)
             self.assertEqual(reply.verdict, verdict, reply)
-            self.assertRegex(reply, cause if text != good else "in a browser")
+            self.assertRegex(reply, cause if text != good else "in a browser|compiles")
 
     def test_react_under_vite(self):
         self.write("vite.config.js", 'export default { base: "/shop/", oxc: { jsx: { runtime: "automatic" } } }')
@@ -66,16 +66,20 @@ class PagesTest(OfficialClientTest):
             ("src/Cart.jsx", "function Cart", "function Basket", r"(?s)export named 'Cart'.*main.jsx"),
             ("src/Cart.jsx", "/shop/cart.json", "/shop/api/cart", "SyntaxError"),
             ("src/Guarded.jsx", "user.name", "user.nick", r"(?s)reading 'length'.*Guarded.jsx"),
-            *[(lazy, "1", "1 +* 2", r"(?s)does not compile.*Unexpected token")] * 2,
         ):
             with self.subTest(edit[2]):
                 self.break_and_mend(*edit)
+        for _ in range(2):
+            self.break_and_mend(lazy, "1", "1 +* 2", r"(?s)does not compile.*Unexpected token", unchecked("app"))
 
     def test_a_client_component_under_next(self):
         self.write("app/layout.js", "export default ({ children }) => <html><body>{children}</body></html>\n")
         self.write("app/page.js", 'import Clock from "./clock"\nexport default () => <Clock />\n')
         self.write("app/clock.js", CLIENT)
+        self.write("app/cart/page.js", '\nimport { total } from "../sums"\nexport default () => <p>{total}</p>\n')
+        self.write("app/sums.js", "export const total = 3\n")
         command = ["node_modules/.bin/next", "dev", "-H", "127.0.0.1", "-p", free_port()]
         self.start(*command, url="/", env=["NEXT_TELEMETRY_DISABLED=1"], timeout=80)
+        self.break_and_mend("app/sums.js", "total", "sum", "app/cart/page.js:2: Export `total`")  # an unvisited route
         self.break_and_mend("app/clock.js", 'name: "Ann"', "", r"(?s)reading 'length'.*clock.js")
         self.break_and_mend("app/clock.js", '"same"', "typeof window", "(?s)Hydration failed(?!.*completeWork)")
