@@ -266,8 +266,9 @@ class Server:
 
     def reply(self, number):
         result = self.response(number)["result"]
-        (content,) = result["content"]
+        content, *images = result["content"]
         reply = Reply(content["text"])
+        reply.images = images
         reply.is_error = result["isError"]
         assert len(reply.encode()) <= 8000 or reply.startswith("Running daemons:"), len(reply.encode())
         return reply
@@ -637,7 +638,8 @@ class World:
         if text:
             self.at(0.01, tree.say, text)
         kind = "text/html" if path in self.scripts else "text/javascript" if "/@fs/" in path else "text/plain"
-        body = "<script>" if path in self.scripts else self.bodies.get(path, "").replace("CLOCK", f"{self.now:.0f}")
+        body = "<script>" * (path in self.scripts) + self.bodies.get(path, "").replace("CLOCK", f"{self.now:.0f}")
+        kind = "text/html" if body.startswith("<!doctype") else kind
         headers = [("content-type", kind), *[("location", "/login")] * (300 <= status < 400)]
         return self.module.with_body(self.module.Answer(status, headers=headers), body.encode()) if status else "hangs"
 
@@ -2700,6 +2702,63 @@ class FrameworksTest(StoryTest):
         self.edit("a.py", f"{reload} ; 0 web.serve / 200", SETTLED).lacks("price")
 
 
+class SiteTest(StoryTest):
+    """Links, and the one call that checks them."""
+
+    def site(self, *anchors, menu=()):
+        links = ["".join(x if x[0] == "<" else f'<a href="{x}">a</a>' for x in part) for part in (menu, anchors)]
+        self.world.bodies["/"] = f"<!doctype html><nav>{links[0]}</nav>{links[1]}"
+        self.world.boots["d"] = "0 say Django version 5.2 http://localhost:80 ; 0 listen 80"
+        return self.world.start("d", "python manage.py runserver", self.world.boots["d"], url="/")
+
+    def suggested(self, reply):
+        found = re.search(r"call daemonize_request (\{.*)", reply)
+        call = json.loads(found[1]) if found else {"url": None}
+        return list(filter(None, [call["url"], *call.get("also", ())]))
+
+    def test_a_start_names_one_link_of_each_shape_once_and_follows_none(self):
+        body = "/blog/a /blog/b about?x=1&amp;y=2 /items/1/edit /items/2/edit /items/1/log #top / #/cart /blog/?page=2"
+        reply = self.site(*body.split(), menu=["/blog/", "/admin/users", "/admin/keys"])
+        expected = "/blog/ /admin/users /admin/keys /blog/a /items/1/edit /items/1/log /#/cart /about?x=1&y=2"
+        self.assertEqual((self.suggested(reply), self.world.requests), (expected.split(), ["80/"]))
+        self.assertEqual(self.suggested(self.request("/")), [])
+
+    def test_what_acts_or_is_no_page_of_ours_is_not_named(self):
+        paths = "/delete/1 /logout /users/sign_out /t?do=toggle /deleteItem /a.pdf //other.test/a mailto:a@b http://[ "
+        tags = ["<a href=/a data-method=put>", "<a download href=/b>", "<a href=/c> Delete it", "<!-- <a href=/d> -->"]
+        self.assertEqual(self.suggested(self.site(*paths.split(), *tags, "/delivery")), ["/delivery"])
+
+    def test_many_links_take_about_300_bytes_and_the_rest_come_later(self):
+        reply = self.site(*(f"/section-{letter}/" for letter in "abcdefghijklmnopqrstuvwxyz"))
+        self.assertLess(len(re.search("To have.*", reply)[0]), 360)
+        self.assertFalse(set(self.suggested(reply)) & set(later := self.suggested(self.request("/"))))
+        self.assertTrue(later)
+
+    def test_one_call_checks_eight_pages_and_a_later_edit_that_breaks_one_shows(self):
+        paths = [f"/{name}/" for name in ("about", "blog", "shop", "cart", "team", "jobs", "press", "contact")]
+        self.project("templates/base.html")
+        self.world.scripts.update({path: [("shows", "Menu and footer")] for path in paths})
+        first, *also = self.suggested(self.site(menu=paths))
+        reply = self.request(first, also=also).lacks("Menu")
+        self.assertOk(reply, "GET /about/: 200\nGET /blog/: 200\n", "8 pages render", "All are now checks")
+        self.assertLess(len(reply), 600)
+        self.edit("templates/base.html", "0 serve /about/ 500 KeyError: team", broken("d")).shows("GET /about/ 500")
+        self.edit("templates/base.html", "0 serve /about/ 200 ; 0 serve /jobs/ 404", unchecked("d")).shows("404")
+
+    def test_each_failure_among_them_has_its_cause(self):
+        self.site()
+        self.world.play("0 serve /a 500 KeyError: team ; 0 page /b throws TypeError: no ; 0 serve /c 302", 1)
+        reply = self.request("/", also="/a, /b /c,/")
+        self.assertFails(reply, "GET /: 200\nGET /a: 500\n  | KeyError: team\nGET /b: 200\nThe page fails", "TypeError")
+        reply.shows("GET /c: 302\nIt redirects to /login", "New checks: 2", "redirects is no check")
+        self.assertFails(self.request("/", also=["/"] * 33), "invalid also parameter: expected an array of at most 32")
+
+    def test_those_that_there_was_no_time_for_are_named(self):
+        self.site()
+        self.world.play("0 serve /a 0", 1)
+        self.assertFails(self.request("/", also=["/a", "/b"]), "GET /: 200\nGET /a: no answer", "ask again: /b")
+
+
 class NextReportTest(StoryTest):
     def report(self, *titles):
         source = {"range": {"start": {"line": 3}}}
@@ -4304,6 +4363,64 @@ class BrowserTest(AppTest):
         self.assertOk(self.request("/me.html", headers=["Authorization: Bearer t0ken"]), "GET /me.html: 200", "Hi Zoe")
         self.assertEqual(len(self.call("logs", grep="POST /login").lines), 1)
 
+    def test_the_helpers_fill_and_click_by_text_label_or_selector(self):
+        self.app()
+        form = """<button onclick=null.behind>Save</button><dialog open><p>Save or not</p>
+            <label>Title * <input id=a></label>
+            <select name=size><option>Small<option value=2>Large</select><input type=checkbox aria-label=Paid>
+            <div contenteditable title=Note>old</div><button class=go disabled>Save</button></dialog>"""
+        # As React does, it ignores a value that was set through the element's own property.
+        code = """const click = 'the page has one too', go = document.querySelector('.go'); let tracked
+            const own = Object.getOwnPropertyDescriptor(HTMLInputElement.prototype, 'value')
+            Object.defineProperty(a, 'value', {get: own.get, set(x) { tracked = x; own.set.call(a, x) }})
+            a.oninput = () => a.value != tracked && setTimeout(() => go.disabled = false, 200)
+            const one = selector => document.querySelector(selector)
+            const show = () => document.body.append('Saved ' + [a.value, one('select').value, !!one(':checked[type]')])
+            go.onpointerdown = () => fetch('/echo', {method: 'POST'}).then(show)"""
+        script = "await fill('title', 'Rent'); await fill('size', 'Large'); await fill('Paid', true);"
+        script += "await fill('[title=Note]', 'new'); await click('Save'); await until('Saved Rent'); 7"
+        reply = self.load(code, form, script=script)
+        self.assertOk(reply, "GET /: 200", "returned:\n  | 7", "  - old", "+ POST /echo 200 | new", "Saved Rent,2,true")
+        self.assertNotIn("or not", reply)
+
+    def test_a_target_that_is_not_there_is_named_with_the_nearest_that_are(self):
+        self.app()
+        self.page("", "<button>Cancel</button><button>Save draft</button><button hidden>Save now</button>")
+        calls = {
+            "await click('Save now')": 'called "Save now". The nearest: "Save draft", "Cancel"',
+            "await until('Saved')": '"Saved" did not appear',
+        }
+        for number, part in [(self.server.send("request", url="/", script=x), calls[x]) for x in calls]:
+            self.assertFails(self.server.reply(number), "GET /: 200", part)
+
+    def test_a_script_says_when_it_has_lost_its_page(self):
+        self.app()
+        self.page("", "<main>Cart</main>", "cart.html")
+        reply = self.load("", "<a href=cart.html>Go</a>", script="await click('Go'); await until('never')")
+        self.assertOk(reply, "GET /: 200", "went on to /cart.html", "has not run", "  + Cart")
+
+    def test_a_click_can_be_a_check(self):
+        self.app()
+        button = "<button onclick=add()>Add</button>"
+        self.load("const add = () => document.body.append('1 item')", button, script="click('Add')", repeat=True)
+        self.page("const add = () => null.items", button)
+        self.assertOk(self.wait(), "Errors in d.", "the script on / fails", "reading 'items'")
+
+    def test_a_page_shows_its_main_part_first_and_the_links_that_its_scripts_made(self):
+        self.app()
+        made = "document.body.insertAdjacentHTML('beforeend', '<a href=cart>Cart</a><a href=x>Log out</a>')"
+        self.assertOk(self.load(made, "<p>Menu<main>Pears</main>"), "GET /: 200", "| Pears Menu", '"url":"/cart"}')
+
+    def test_a_screenshot_is_a_jpeg_unless_the_page_shows_a_secret(self):
+        self.app(env=[f"PAY_KEY={TOKEN}"])
+        self.write("index.html", f"Shop<input type=hidden value={TOKEN}>")
+        (image,) = self.request("/", screenshot=True).images
+        self.assertEqual((image["mimeType"], base64.b64decode(image["data"])[:3]), ("image/jpeg", b"\xff\xd8\xff"))
+        overlay = f"p.attachShadow({{mode: 'closed'}}).innerHTML = '<b>{TOKEN[:9]}</b>{TOKEN[9:]}'"
+        for script, html in ((overlay, "<p id=p>"), ("", f"<input value={TOKEN}>")):
+            self.assertEqual(self.load(script, html, screenshot=True).shows("is withheld").images, [])
+        self.assertEqual(self.request("/echo", screenshot=True).shows("No screenshot").images, [])
+
     def test_a_scripts_value_in_the_forms_that_models_write(self):
         self.app()
         self.page("")
@@ -5650,7 +5767,7 @@ class ProtocolTest(ServerTest):
 
     def test_the_tool_list_is_small_and_plain(self):
         response = self.server.request("tools/list", _meta=STATELESS)
-        self.assertLessEqual(len(json.dumps(response)), 6000)
+        self.assertLessEqual(len(json.dumps(response)), 6500)
         tools = {tool["name"][len("daemonize_") :]: tool for tool in response["result"]["tools"]}
         self.assertEqual({n for n, tool in tools.items() if tool["annotations"]["readOnlyHint"]}, {"list", "logs"})
         hints = ("readOnlyHint", "destructiveHint", "openWorldHint")
