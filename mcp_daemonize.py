@@ -4223,12 +4223,14 @@ class Link(NamedTuple):
         """What it shares with the links to pages of its kind: `/blog/a` stands for `/blog/b`.
 
         Nothing in their paths tells those from `/admin/users` and `/admin/settings`. But those are in a menu.
+        A menu's longer paths, such as `/blog/tags/rye`, are of one kind again.
         """
         names = re.sub(r"\?[^#]*|#!?", "", self.path).split("/")
         top, *rest = [name for name in names if name] or [""]
+        is_section = self.is_in_menu and len(rest) == 1
         shape = ["*" if top[:1].isdigit() else top]
-        shape += ["*" if re.search(r"\d" if self.is_in_menu else r"[\d-]", name) else name for name in rest]
-        if rest and not self.is_in_menu and "*" not in shape:  # behind an id, as in /items/1/edit, it is a page's name
+        shape += ["*" if re.search(r"\d" if is_section else r"[\d-]", name) else name for name in rest]
+        if rest and not is_section and "*" not in shape:  # behind an id, as in /items/1/edit, it is a page's name
             shape[-1] = "*"
         return "/".join(shape)
 
@@ -5557,6 +5559,14 @@ class Checks:
             if is_same_target and request.script in ("", check.request.script):
                 del self.requests[key]
 
+    def plain_gets(self) -> Checks:
+        """What outlasts a stop. The next start may run other code on other data, so it is only the requests."""
+        kept = Checks()
+        for check in self.requests.values():
+            if check.request.is_plain_get and not check.is_guess:
+                kept.add(check.request, check.browser).is_of_start = check.is_of_start
+        return kept
+
     def note_served(self, path: str, at: float) -> None:
         put_newest(self.served, path, max(at, self.served.get(path, at)), MAX_SERVED)
 
@@ -6138,7 +6148,7 @@ class Registry:
         name = daemon.name
         spec = daemon.spec
         old = self.daemons.get(daemon.name)
-        if old and old.listed:
+        if old and old.scope.folder == daemon.scope.folder:
             daemon.checks = old.checks
         with ExitStack() as undo:
             undo.callback(daemon.tree.close)
@@ -7966,14 +7976,19 @@ def request_name(request: Request) -> str:
     return f"{request.method} {request.url}"
 
 
+def check_title(request: Request) -> str:
+    """A check in the fewest words: a plain GET by its URL alone."""
+    if request.script:
+        return f"the script on {request.url}"
+    return str(request.url) if request.is_plain_get else request_name(request)
+
+
 def check_name(review: Review, check: Check) -> str:
     """A check as the agent knows it: by its file, its page, or its request."""
     request = check.request
     if check.is_compilation:
         return review.name_of(check.file) if check.file else "the whole app"
-    if request.script:
-        return f"the script on {request.url}"
-    return str(request.url) if check.latest and check.latest.page else request_name(request)
+    return check_title(request) if request.script or (check.latest and check.latest.page) else request_name(request)
 
 
 def findings_of_checks(review: Review) -> Iterator[Finding]:
@@ -8639,6 +8654,8 @@ def list_entry(review: Review, survey: Survey, reader: Reader) -> str:
     counts = ((lines, "line"), (errors, "error")) if reader.is_agent else ()  # a person's command has seen none
     details += [plural(count, f"unshown {noun}") for count, noun in counts if count]
     details.append(known_state(review) if daemon.running else "")
+    checks = [check_title(check.request) for check in daemon.checks.requests.values()]
+    details.append(f"checks ({one_line(', '.join(checks), MAX_LINE_BYTES)})" if checks else "")
     command = one_line(" ".join(daemon.spec.command))
     workdir = one_line(daemon.spec.workdir, 300)
     return f"  - {daemon.name}[{command}]:[{workdir}]: {', '.join(filter(None, [*details, urls]))}"
@@ -9903,8 +9920,10 @@ class Tools:
         exchange = Exchange(Request(asked["url"]), self.browser) if "url" in asked else None
         self.own.add(daemon.output)
         if exchange and is_new:  # even if it never gets to answer: the edit that mends it must be checked
-            for earlier in daemon.checks:
-                earlier.is_of_start = False  # it stays a check, but may now go missing
+            for earlier in [x for x in daemon.checks if x.is_of_start and x.request != exchange.request]:
+                earlier.is_of_start = False  # after a restart it stays a check, but may now go missing
+                if not daemon.is_restart:
+                    daemon.checks.remove(earlier.request)
             daemon.checks.add(exchange.request, self.browser).is_of_start = True
         with self.edits.acting():
             yield from wait.run(await_start(wait, asked, exchange, is_new))
@@ -9923,6 +9942,8 @@ class Tools:
         others = (other for other in self.registry.daemons.values() if other.running and other is not daemon)
         twin = next((other.name for other in others if other.spec.is_twin_of(daemon.spec)), "")
         notes += tuple(writes_remark(exchange))
+        kept = [check_title(x.request) for x in daemon.checks.requests.values() if not (x.latest or x.is_of_start)]
+        notes += (f"Checks kept from before, for the next wait: {listing(kept)}" if kept else "",)
         notes += (twin and f"Daemon {twin} runs the same command in the same workdir.",)
         notes += (f"Log file: {one_line(daemon.file.path, 1000)}" if daemon.file.path else "",)
         return (yield from self.report(wait, f"{success}: {status(wait)}", failure, after, *notes))
@@ -10211,6 +10232,7 @@ class Tools:
             total = daemon.output.log.total
             yield from daemon.stop(self.reader.token)
             daemon.listed = False
+            daemon.checks = daemon.checks.plain_gets()
             return daemon, was_running, total
 
         daemon, was_running, after = yield from self.registry.run_in_order(name, steps())

@@ -2718,8 +2718,8 @@ class SiteTest(StoryTest):
 
     def test_a_start_names_one_link_of_each_shape_once_and_follows_none(self):
         body = "/blog/a /blog/b about?x=1&amp;y=2 /items/1/edit /items/2/edit /items/1/log #top / #/cart /blog/?page=2"
-        reply = self.site(*body.split(), menu=["/blog/", "/admin/users", "/admin/keys"])
-        expected = "/blog/ /admin/users /admin/keys /blog/a /items/1/edit /items/1/log /#/cart /about?x=1&y=2"
+        reply = self.site(*body.split(), menu=["/blog/", "/admin/users", "/admin/keys", "/a/b/c", "/a/b/d"])
+        expected = "/blog/ /admin/users /admin/keys /a/b/c /blog/a /items/1/edit /items/1/log /#/cart /about?x=1&y=2"
         self.assertEqual((self.suggested(reply), self.world.requests), (expected.split(), ["80/"]))
         self.assertEqual(self.suggested(self.request("/")), [])
 
@@ -2914,14 +2914,22 @@ class ChecksTest(StoryTest):
             self.edit("a.py", RELOAD, unchecked("d")).shows("GET /admin now gets status 401")
         self.edit("a.py", f"{RELOAD} ; 0 serve /admin 200", SETTLED)
 
-    def test_checks_outlast_a_restart_and_a_second_start_adds_one_and_a_stop_ends_them(self):
+    def test_checks_outlast_a_restart_and_a_second_start_adds_one(self):
         self.request("/cart")
         self.world.call("restart", "d", wait_for="listening")
         self.server("d", "uvicorn app:app --reload", first_line="Daemon already running", url="/health")
         self.edit("a.py", RELOAD, SETTLED).shows("GET / 200, GET /cart 200 and GET /health 200")
+
+    def test_plain_gets_outlast_a_stop_in_the_same_workdir_and_the_list_names_them(self):
+        self.request("/cart")
+        self.request("/orders", method="POST", repeat=True)
+        self.world.call("list").shows("checks (/, /cart, POST /orders), http://")
         self.world.call("stop", "d")
-        self.server("d", "uvicorn app:app --reload")
-        self.edit("a.py", RELOAD, SETTLED).lacks("GET")
+        self.world.start("d", "uvicorn app:app --reload", self.world.boots["d"], url="/up").shows("next wait: /cart")
+        self.edit("a.py", RELOAD, SETTLED).shows("reloaded; GET /cart 200 and GET /up 200\n")
+        self.world.call("stop", "d")
+        self.server("d", "uvicorn app:app --reload", workdir=self.folder)
+        self.world.call("list").lacks("checks")
 
     def test_with_no_edit_only_what_fails_or_is_in_doubt_is_sent_again(self):
         self.request("/me")
