@@ -131,7 +131,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from enum import Enum, IntEnum
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain, count, islice, product, takewhile, zip_longest
+from itertools import accumulate, chain, count, groupby, islice, product, takewhile, zip_longest
 from typing import IO, Any, Dict, Generator, NamedTuple, NoReturn, Pattern, Tuple, TypeVar
 from urllib.parse import quote, quote_plus, unquote, urljoin, urlsplit
 from weakref import WeakKeyDictionary, WeakSet
@@ -837,6 +837,7 @@ WATCHERS = ("[nodemon]", "[watch]", "[tsx]")  # these speak for the program that
 QUOTED_SOURCE = r"(?m)^[ >]*\d+ +\|"  # a numbered line of code, as Vite and Next show around an error
 FOLDED = "library frames"
 PRINTED_FOR_US = "printed for this request"
+ACCESS_LINES = "access lines"
 LOWER = bytes(range(256)).lower()
 DIGITS = b"0123456789"
 REACH = 8  # the parts of one error are never further apart than this many lines
@@ -8278,7 +8279,7 @@ class Reader:
         for part in parts:
             output = part.daemon.output
             cursor = self.cursor_of(part.daemon)
-            seen = [row for row in part.rows if row.repeats or row.text in (FOLDED, PRINTED_FOR_US)]
+            seen = [row for row in part.rows if row.repeats or row.text in (FOLDED, PRINTED_FOR_US, ACCESS_LINES)]
             if seen or part.causes:
                 numbers = cursor.causes.union(part.causes, *({row.first, row.last} for row in seen if row.repeats))
                 cursor = cursor._replace(causes=numbers & {error.cause for error in output.errors.after(0)})
@@ -8727,13 +8728,28 @@ def unsearched_remark(daemon: Daemon, after: int) -> str:
     return remark if output.last_unsearched > after else ""
 
 
-def fold_request(rows: list[Row], output: Output, lines: range) -> list[Row]:
-    """Fold the many lines that a request printed as it passed to one remark, unless one of them is worth reading."""
-    own = [row for row in rows if row.first in lines]
-    entries = (output.entries.get(row.first, Entry(0)) for row in own)
-    if len(own) <= FEW_NAMES or any(x.shape.is_fault or "warning" in x.shape.tags for x in entries):
-        return rows
-    return [*rows[: -len(own)], Row(own[0].first, own[-1].last, PRINTED_FOR_US, 0)]
+def fold_requests(rows: list[Row], wait: Wait) -> list[Row]:
+    """Fold what is not worth reading: all that our request printed as it passed, and a start's access lines."""
+
+    def remark_for(row: Row) -> str:
+        shape = entries.get(row.first, Entry(0)).shape
+        if row.first <= matched <= row.last or shape.is_fault or "warning" in shape.tags:
+            return ""
+        if row.first >= own_from:
+            return PRINTED_FOR_US
+        return ACCESS_LINES if "request" in shape.tags and isinstance(wait, StartWait) else ""
+
+    entries = wait.output.entries
+    matched = wait.match.line[0] if wait.match.line else 0
+    exchange = wait.exchange
+    own_from = exchange.printed.start if exchange and not (exchange.has_failed or exchange.errors) else NEVER
+    if not all(remark_for(row) for row in rows if row.first >= own_from):  # the lines around a warning explain it
+        own_from = NEVER
+    folded = []
+    for remark, group in groupby(rows, remark_for):
+        run = list(group)
+        folded += [Row(run[0].first, run[-1].last, remark, 0)] if remark and len(run) > FEW_SUBJECTS else run
+    return folded
 
 
 def excerpt(daemon: Daemon, after: int, room: int, most: int, wait: Wait | None = None) -> Shown:
@@ -8756,8 +8772,8 @@ def excerpt(daemon: Daemon, after: int, room: int, most: int, wait: Wait | None 
     ranks.update((number, 1) for e in errors if e.cause not in shown for number in (e.cause, e.headline.number))
     ranks.update((row.first, 0) for row in rows[-3:] if len(row.text) < 200)  # its last words
     ranks.update((row.first, -1) for row in rows if row.first <= matched <= row.last)
-    if wait and wait.exchange and not (wait.exchange.has_failed or wait.exchange.errors):
-        rows = fold_request(rows, daemon.output, range(wait.exchange.printed.start, log.total + 1))
+    if wait:
+        rows = fold_requests(rows, wait)
     remark = dropped_remark(log, after)
     if start > max(after, log.dropped):
         rows.insert(0, Row(max(after, log.dropped) + 1, start, LEFT_OUT, 0))
@@ -8994,6 +9010,8 @@ def status(wait: Wait) -> str:
 
 def ending_problem(daemon: Daemon, waiting: str) -> str:
     problem = f"it ended ({ending(daemon)}){waiting}."
+    if daemon.is_job and daemon.failed and daemon.end.code not in (126, 127):  # a shell's, for one that it cannot run
+        return f"{problem} The command ran, and this is its result."
     if daemon.end.code != 127:
         return problem
     last_words = "\n".join(text for _, text in daemon.output.log.lines(daemon.last - FEW_LINES))

@@ -2753,6 +2753,17 @@ class SiteTest(StoryTest):
         reply.shows("GET /c: 302\nIt redirects to /login", "New checks: 2", "redirects is no check")
         self.assertFails(self.request("/", also=["/"] * 33), "invalid also parameter: expected an array of at most 32")
 
+    def test_a_restart_folds_the_access_lines_of_an_open_tab_and_keeps_a_warning(self):
+        self.site()
+        lines = [f'"GET /static/{name}.css HTTP/1.1" 200 9' for name in "abcde"]
+        self.world.boots["d"] += " ; 0 say " + "\n".join([*lines, "WARNING: no cache"])
+        self.world.call("restart", "d").shows("[lines 3-7: access lines]", "no cache").lacks("static")
+
+    def test_a_job_that_ends_with_errors_is_said_to_have_run(self):
+        reply = self.world.start("d", "pytest", "0 say FAILED test_a.py ; 0.1 exit 1", until_exit=True)
+        self.assertFails(reply, "failed to start daemon d: it ended (exit code 1). The command ran")
+        self.world.start("d", "sh", "0.1 exit 127", until_exit=True).lacks("command ran")
+
     def test_those_that_there_was_no_time_for_are_named(self):
         self.site()
         self.world.play("0 serve /a 0", 1)
