@@ -4322,6 +4322,7 @@ class Page:
         self.files: set[tuple[int, str]] = set()  # the port and path of all that our daemons gave it with a 2xx
         self.fetches: Counter[Fetch] = Counter()
         self.writes: dict[str, None] = {}  # its requests that may have changed something
+        self.asks_for_more = False  # than files: for data, a frame or a socket
         self.path = ""  # where it ended up
         self.lines: list[str] = []  # its visible text
         self.is_blank = False  # it has neither text nor graphics
@@ -4444,6 +4445,7 @@ class Traffic:
         elif event in ("loadingFinished", "loadingFailed") and request:
             self.note_end(page, key, params)
         elif event == "webSocketHandshakeResponseReceived" and not self.has_socket:
+            page.asks_for_more = True
             self.has_socket = True  # a dev server may send part of the page over it
             self.code_at = time.monotonic()
         elif not event.startswith("webSocket"):
@@ -4460,6 +4462,8 @@ class Traffic:
         request = PageRequest(params.get("type", ""), params["request"]["method"], url, params["loaderId"])
         if len(self.pending) < MAX_PAGE_REQUESTS and url.startswith("http"):
             self.pending[key] = request
+        is_frame = request.kind == "Document" and bool(page.files)  # the page itself is the first of those
+        page.asks_for_more |= is_loopback(url) and (is_frame or request.kind in (*DATA_REQUESTS, "EventSource"))
         is_write = request.method not in ("GET", "HEAD", "OPTIONS") and not re.match(DEV_REQUEST, bare_url(url))
         if is_write and is_loopback(url) and len(page.writes) < MAX_PAGE_ERRORS:
             page.writes[f"{request.method} {bare_url(url)}"] = None
@@ -5371,6 +5375,7 @@ class Exchange:
         self.is_page = False  # whether a browser would show more than the markup does: it has scripts or styles
         self.page: Page | None = None  # as it loaded
         self.scripted: Page | None = None  # and as the script left it
+        self.is_spared = False  # whether that is an earlier load, which no edit can have outdated
         self.crashes: list[PageError] = []  # the errors of the load that are failures
         self.script_crashes: list[PageError] = []  # and those that the app raised under the script
         self.suspect_hosts: set[str] = set()  # blocked ones, which may explain the load's errors
@@ -5411,6 +5416,11 @@ class Exchange:
     def is_rendered(self) -> bool:
         """Whether a browser saw the page through."""
         return bool(self.page and self.page.path) and not self.problem
+
+    def take_page_of(self, earlier: Exchange) -> None:
+        """Do without a load, since nothing that the earlier one rested on has changed."""
+        self.page = earlier.page
+        self.is_spared = True
 
     def without_script(self) -> Exchange:
         """The part of it that a check repeats by default: the load. What was logged may be the script's doing."""
@@ -6989,7 +6999,7 @@ class Sending:
         if exchange.answer.is_2xx and is_of_app:
             self.daemon.checks.note_served(unquote(exchange.url.bare_path), exchange.at)
         owners = {port: daemon for daemon in self.poll.registry.daemons.values() for port in daemon.ports.open}
-        for port, path in (file for page in exchange.pages for file in page.files):
+        for port, path in (file for page in exchange.pages for file in page.files if not exchange.is_spared):
             if port in owners:
                 owners[port].checks.note_served(path, exchange.at)
 
@@ -7104,6 +7114,8 @@ def await_response(wait: Wait) -> Steps[None]:
 
 FILE_NAME = r"(?<![\w./\\@+-])(?:[A-Z]:)?[\w./\\@+-]+\.[a-z]{1,6}\b"
 PUBLIC_FOLDER = r"/(?:public|static|assets|www)/"
+SERVERS_TEMPLATE = r"/(?:templates|views)/.*\.(?:html|erb|j2|jinja2?|twig|ejs|blade\.php)$"
+RUNS_ON_SERVER = r"\b(?:server|api|config)\b"
 
 
 class Sources:
@@ -7315,16 +7327,42 @@ class Sources:
     # ---- Whether its checks are up to date
 
     @cached_property
-    def changed_at(self) -> float:
-        """When something last happened that may have changed its answers: an edit, or any server's new code."""
-        edits = (at for path, at in reversed(self.output.edits.items()) if self.may_show(path))
-        moments = [next(edits, self.output.forgotten_at), self.daemon.started_at]
+    def renewed_at(self) -> float:
+        """When it, or any other server, last came to run new code."""
+        moments = [self.output.forgotten_at, self.daemon.started_at]
         for other in (self, *self.others):
             if other.daemon.is_restart:
                 moments.append(other.daemon.started_at)
             if other.activity.is_watcher:
                 moments += [start.result_at for start in other.activity.finished_rounds(-NEVER)]
         return max(moments)
+
+    @cached_property
+    def changed_at(self) -> float:
+        """When something last happened that may have changed its answers: that, or an edit."""
+        edits = (at for path, at in reversed(self.output.edits.items()) if self.may_show(path))
+        return max(next(edits, -NEVER), self.renewed_at)
+
+    def spares_page(self, check: Check, new: Exchange) -> bool:
+        """Whether a page that was well need not be loaded again: its markup is the same, and no edit can reach it."""
+        old = check.latest
+        if not (old and old.page and old.is_rendered and check.request.is_plain_get):
+            return False
+        was_well = not (check.has_failed or check.worse or old.suspect_hosts)
+        is_same = (new.answer.status, new.digest) == (old.answer.status, old.digest)
+        edits = filter(self.may_show, self.output.edits_after(old.at))
+        is_reached = any(self.may_reach(path, old.page) for path in edits)
+        return was_well and is_same and old.at > self.renewed_at and not is_reached
+
+    def may_reach(self, path: str, page: Page) -> bool:
+        """Whether a file's edit may change a page other than through its markup. Of two kinds of file we can tell."""
+        if path in self.output.added or not os.path.isfile(path):  # a bundler may find it by a glob
+            return True
+        urls = [url for _, url in page.files]
+        is_fetched = any(os.path.basename(url) == os.path.basename(path) for url in urls)
+        if re.search(COMPONENT, path) and any(re.search(COMPONENT, url) for url in urls):  # it fetches them by name
+            return is_fetched or not self.scope.below(path) or bool(re.search(RUNS_ON_SERVER, self.inside(path)))
+        return is_fetched or not re.search(SERVERS_TEMPLATE, self.inside(path)) or page.asks_for_more
 
     def is_outdated(self, check: Check) -> bool:
         """Whether a check has no whole run that is newer than all that may have changed its outcome."""
@@ -7525,7 +7563,9 @@ class CheckRun:
                 check.record((yield from self.lint(check)))
                 continue
             sending = yield from self.ask(check)
-            if sending.exchange.is_page and not (check.is_module or self.browser.is_off or check.browser.is_off):
+            if check.latest and Sources(self.daemon).spares_page(check, sending.exchange):
+                sending.exchange.take_page_of(check.latest)
+            elif sending.exchange.is_page and not (check.is_module or self.browser.is_off or check.browser.is_off):
                 pages[check] = sending
                 continue
             self.record(check, sending)
@@ -8067,6 +8107,8 @@ def pass_of(review: Review, check: Check, latest: Exchange) -> Iterator[Finding]
         yield Finding(Kind.ANSWERS, check_name(review, check), f" went on to {latest.page.path}")
     elif latest.page and latest.is_rendered and latest.page.is_blank:
         yield Finding(Kind.ANSWERS, check_name(review, check), ": blank as before")
+    elif latest.is_spared:
+        yield Finding(Kind.PASSES, f"{name} {answer.status}")
     elif latest.is_rendered:
         yield Finding(Kind.RENDERS, check_name(review, check))
     elif latest.has_scripts:

@@ -654,6 +654,7 @@ class World:
                 page.fail(module.PageError(text, is_caught=kind == "catches"))
             elif status := {"fetches": 200, "refuses": 401, "misses": 404, "garbles": 422}.get(kind):
                 page.note_fetch(module.Fetch("GET", text, str(status), is_flaw=status > 200))
+                page.asks_for_more = True
             elif kind == "shows":
                 page.is_blank = text == "nothing"
                 page.lines += [text] * (not page.is_blank)
@@ -2763,6 +2764,29 @@ class SiteTest(StoryTest):
         reply = self.world.start("d", "pytest", "0 say FAILED test_a.py ; 0.1 exit 1", until_exit=True)
         self.assertFails(reply, "failed to start daemon d: it ended (exit code 1). The command ran")
         self.world.start("d", "sh", "0.1 exit 127", until_exit=True).lacks("command ran")
+
+    def test_a_page_that_an_edit_of_a_template_cannot_have_changed_is_not_loaded(self):
+        self.project("templates/a.html static/a.css")
+        self.world.scripts.update({"/a": [], "/b": [], "/c": [("fetches", "/part")]})
+        self.site()
+        self.request("/a", also=["/b", "/c"])
+        for file, timeline, loaded in (
+            ("templates/a.html", "0 body /a new", "/a /c"),
+            ("static/a.css", "", "/a /b /c"),
+        ):
+            self.world.loads.clear()
+            self.edit(file, timeline, SETTLED)
+            self.assertEqual(sorted(self.world.loads), loaded.split())
+
+    def test_nor_is_one_that_does_not_fetch_an_edited_component(self):
+        self.project("A.tsx B.tsx util.ts")
+        self.world.scripts.update({"/": [("loads", "/A.tsx")], "/b": [("loads", "/B.tsx")]})
+        self.vite()
+        self.request("/b")
+        for file, loaded in (("A.tsx", "/"), ("B.tsx", "/b"), ("util.ts", "/ /b"), ("A.tsx New.tsx", "/ /b")):
+            self.world.loads.clear()
+            self.edit(file, "", unchecked("d") if "New" in file else SETTLED)
+            self.assertEqual(sorted(self.world.loads), loaded.split())
 
     def test_those_that_there_was_no_time_for_are_named(self):
         self.site()
