@@ -8646,6 +8646,14 @@ def not_found(registry: Registry, name: str) -> str:
     return f"daemon {one_line(name, 600)} not found. " + (f"Known daemons: {names}" if names else "There are none.")
 
 
+def name_clash(old: Spec, new: Spec) -> str:
+    """Why a name is not to be had. We never advise stopping what runs elsewhere: it may be another agent's."""
+    in_use = f"that name is in use by {one_line(' '.join(old.command))} in {one_line(old.workdir)}"
+    if os.path.realpath(old.workdir) != os.path.realpath(new.workdir):
+        return f"{in_use}, another workdir. Choose another name."
+    return f"{in_use}, with another command or env. Call daemonize_stop first, or choose another name."
+
+
 def local_program(spec: Spec, names: Iterable[str]) -> str:
     """Point to one of those programs, if the project's own folders have it."""
     for name, folder in product(names, (".venv/bin", ".venv/Scripts", "venv/bin", "node_modules/.bin")):
@@ -9271,7 +9279,9 @@ def port_owner_remarks(wait: Wait, ports: set[int], survey: Survey) -> Iterator[
         who = f"daemon {survey.owners[pid].name}" if pid in survey.owners else "another process"
         process = survey.processes.get(pid) if pid else None
         program = f" ({one_line(os.fsdecode(process.name), 60)})" if process and process.name else ""
-        yield f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}.{both if port in own else doubt}"
+        held = f"Port {port} is held by {who}, pid {pid or 'unknown'}{program}."
+        free = next((f" Port {x} is free." for x in range(port + 1, 65536) if not survey.on(x)), "")
+        yield held + (both if port in own else doubt or free)
 
 
 # ---- The reply to a wait with no name
@@ -9908,11 +9918,7 @@ class Tools:
             if objection := self.policy.objection(spec):
                 raise Failure(f"failed to start daemon {name}: {objection}. {self.policy}")
             if not old.spec.is_twin_of(spec) or old.spec.env != spec.env:
-                occupant = f"{one_line(' '.join(old.spec.command))} in {one_line(old.spec.workdir)}"
-                raise Failure(
-                    f"failed to start daemon {name}: that name is in use by {occupant}, with another command, workdir"
-                    " or env. Call daemonize_stop first, or choose another name."
-                )
+                raise Failure(f"failed to start daemon {name}: {name_clash(old.spec, spec)}")
             if spec.restart_on_edit:  # approving this start approves them
                 old.spec = old.spec._replace(restart_on_edit=True)
                 old.output.activity.restarts_on_edit = True

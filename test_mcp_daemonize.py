@@ -1792,6 +1792,7 @@ class PortsTest(ServerTest):
         reply = self.start(py(listening()), port=port, timeout=600)
         self.assertFails(reply, "failed to start", f"Port {port} is held by another process, pid {os.getpid()}")
         self.assertIn(f"listening on http://127.0.0.1:{reply.texts[0].split()[1]}", reply)
+        self.assertGreater(int(re.search(r"Port (\d+) is free", reply)[1]), port)
 
     def test_another_daemon_is_named_and_is_not_readiness(self):
         port = free_port()
@@ -3752,14 +3753,45 @@ class TurnEndTest(StoryTest):
             self.hook(begin=True)
             self.assertEqual((self.end("README.md"), self.message, self.seconds < 0.1), ("", "", True))
 
-    def test_what_another_agent_was_told_of_first_is_that_agents(self):
+    def test_two_agents_that_work_on_one_daemon_are_both_sent_back_and_a_bystander_is_not(self):
+        other, bystander = self.world.client(), self.world.client()
         self.tsc("d")
-        other = self.world.client()
-        for client in (None, other):
+        self.assertOk(self.world.start("d", "tsc --watch", client=other), "Daemon already running")
+        for client in (None, other, bystander):
             self.hook(client, begin=True)
         self.edit("a.ts", f"0.1 say {TS_ERROR}", broken("d"))
-        self.assertEqual(self.end("b.ts", f"0.1 say {TS_ERROR}", client=other), "")
-        self.assertIn("TS1", self.end())
+        self.assertEqual([bool(self.end(client=x)) for x in (other, None, bystander)], [True, True, False])
+
+    def test_a_crash_that_the_person_reverted_between_turns_blocks_when_it_is_made_again(self):
+        self.world.scripts["/"] = []
+        self.vite()
+        crash = "0 page / throws TypeError: no cart"
+        for _ in range(2):
+            self.hook(begin=True)
+            self.assertIn("no cart", self.end("a.ts", crash))
+            self.assertEqual(self.end(again=True), "")
+            self.world.play("1 save a.ts ; 1 page /", 3)
+
+    def test_a_page_that_the_person_broke_does_not_block_a_later_turn_and_no_prompt_waits(self):
+        self.world.scripts["/"] = []
+        self.vite()
+        self.request("/orders", method="POST", repeat=True)
+        self.world.play("1 save a.ts ; 1 page / throws TypeError: no cart", 3)
+        began = self.world.now
+        self.assertEqual((self.hook(begin=True), self.world.now - began < 0.01), ({}, True))
+        self.assertEqual((self.end(), self.world.requests.count("80/orders")), ("", 1))
+        self.hook(begin=True)
+        self.assertEqual((self.end("a.css"), self.message), ("", ""))
+        self.hook(begin=True)
+        self.assertIn("no user", self.end("b.ts", "0 page / throws TypeError: no user"))
+
+    def test_an_error_that_the_first_edit_may_have_overtaken_is_told_to_the_person(self):
+        self.world.scripts["/"] = []
+        self.vite()
+        self.world.play("1 save a.ts ; 1 page / throws TypeError: no cart|takes 9", 3)
+        self.hook(begin=True)
+        self.assertEqual(self.end("a.css"), "")
+        self.assertIn("perhaps since before this turn", self.message)
 
     def test_an_error_that_the_model_has_read_blocks_once_and_then_the_person_is_told(self):
         self.world.scripts["/"] = []
@@ -3797,6 +3829,45 @@ class TurnEndTest(StoryTest):
         self.tsc("d")
         self.world.module.verdict_of = None
         self.assertEqual(self.end("a.ts", f"0.1 say {TS_ERROR}"), "")
+
+
+class WorktreesTest(StoryTest):
+    """Agent A works in the main checkout, and B in a worktree that is nested in it and that git does not ignore."""
+
+    hook, end = TurnEndTest.hook, TurnEndTest.end
+
+    def setUp(self):
+        super().setUp()
+        self.project(".git/HEAD app.js b/app.js")
+        self.worktree = os.path.join(self.world.folder, "b")
+        Path(self.worktree, ".git").write_text(f"gitdir: {Path(self.world.folder).as_posix()}/.git/worktrees/b\n")
+        self.server("web", "node app.js", url="/", restart_on_edit=True)
+
+    def second_agent(self):
+        other = self.world.client()
+        self.server("b", "node app.js", port=81, url="/", restart_on_edit=True, workdir=self.worktree, client=other)
+        return other
+
+    def test_only_the_one_that_broke_its_own_is_sent_back_and_nothing_of_the_others_runs(self):
+        other = self.second_agent()
+        for client in (None, other):
+            self.hook(client, begin=True)
+        self.world.boots["b"] += " ; 0 serve / 500"
+        self.world.requests.clear()
+        self.assertEqual(self.end("b/app.js"), "")
+        self.assertIn("Errors in b.", self.end(client=other))
+        self.edit("", "", NO_REACTION)
+        self.edit("b/app.js", "", broken("b"), client=other).lacks("web")
+        self.assertEqual(set(self.world.requests), {"81/"})
+
+    def test_an_edit_there_is_none_of_the_main_checkouts_and_the_reply_says_where_it_looked(self):
+        first_run = self.world.trees["web"]
+        self.edit("b/app.js", "", NO_REACTION).shows("No new edit was found in", os.path.basename(self.world.folder))
+        self.assertIs(self.world.trees["web"], first_run)
+
+    def test_a_name_that_is_in_use_there_is_not_to_be_stopped(self):
+        reply = self.world.start("web", "node app.js", workdir=self.worktree).lacks("stop")
+        self.assertFails(reply, "failed to start", os.path.basename(self.world.folder), "Choose another name")
 
 
 class EditTest(PatientTest):
