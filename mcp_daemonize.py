@@ -5571,11 +5571,12 @@ class Checks:
                 del self.requests[key]
 
     def plain_gets(self) -> Checks:
-        """What outlasts a stop. The next start may run other code on other data, so it is only the requests."""
+        """What outlasts a stop: the plain GETs, each with what it last showed. Its latest run is of the old log."""
         kept = Checks()
-        for check in self.requests.values():
+        for key, check in self.requests.items():
             if check.request.is_plain_get and not check.is_guess:
-                kept.add(check.request, check.browser).is_of_start = check.is_of_start
+                check.latest = None
+                kept.requests[key] = check
         return kept
 
     def note_served(self, path: str, at: float) -> None:

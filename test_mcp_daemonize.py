@@ -2964,6 +2964,9 @@ class ChecksTest(StoryTest):
         self.world.start("d", "uvicorn app:app --reload", self.world.boots["d"], url="/up").shows("next wait: /cart")
         self.edit("a.py", RELOAD, SETTLED).shows("reloaded; GET /cart 200 and GET /up 200\n")
         self.world.call("stop", "d")
+        self.world.start("d", "uvicorn app:app --reload", self.world.boots["d"] + " ; 0 serve /cart 404", url="/up")
+        self.edit("a.py", RELOAD, unchecked("d")).shows("GET /cart now gets status 404")
+        self.world.call("stop", "d")
         self.server("d", "uvicorn app:app --reload", workdir=self.folder)
         self.world.call("list").lacks("checks")
 
