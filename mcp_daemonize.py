@@ -3560,7 +3560,7 @@ RUNTIMES = {  # programs, and the endings and names of the files that they run
     r"(?!)": ".sh Makefile Procfile Dockerfile compose.yaml compose.yml docker-compose.yaml docker-compose.yml",
 }
 LANGUAGES = {ending: runtime for runtime, endings in RUNTIMES.items() for ending in endings.split()}
-ENV_FILE = r"\.env(?:\.(?!example|sample|template|.*\.sw)[\w.]+)?"
+ENV_FILE = r"\.flaskenv|\.(?:env|dev\.vars)(?:\.(?!example|sample|template|.*\.sw)[\w.-]+)?"
 NO_EDIT = (  # logs, databases, media and editors' drafts. Other binary files are known by their content
     r"(?i)\.(?:log(?:\.\d+)?|out|pid|sock|(?:db|sqlite3?)(?:-\w+)?|rdb|aof|png|jpe?g|gif|webp|avif|ico|svg|mp[34]|wav"
     r"|webm|pdf|woff2?|ttf|zip|gz|pyc|class|o|map|tsbuildinfo|sw[a-p]|tmp)$|~$|[/\\]\.#[^/\\]*$"
@@ -3576,7 +3576,8 @@ TEST_FILE = (  # or one that holds only types. In Python, `openapi_spec.py` is c
 GENERATED = rb"(?i)do not (?:edit|modify)|auto-?generated|automatically generated|@generated"
 # Prose, CI, and the settings of editors and other tools.
 ASIDE = (
-    r"(?<!/requirements)\.(?:md|rst|txt|adoc)$|/(?:LICEN[CS]E|README|CHANGELOG)[^/]*$|/\.(?!env\b)|/\.env\.(?:ex|sa|te)"
+    r"(?<!/requirements)\.(?:md|rst|txt|adoc)$|/(?:LICEN[CS]E|README|CHANGELOG)[^/]*$"
+    r"|/\.(?!env\b|flaskenv|dev\.vars)|/\.(?:env|dev\.vars)\.(?:ex|sa|te)"
 )
 CONTENT = (  # prose that a site may show
     r"/(?:src|app|content|docs|public|static|templates|pages|_?posts|blog|data)/(?!.*\bREADME).*\.(?:md|rst|txt|adoc)$"
@@ -3627,7 +3628,7 @@ def main_git_folder(folder: str) -> str:
 def list_env_files(folder: str, changed_at: int) -> list[str]:
     """The .env files in a folder. The time of its last change is only there to outdate the cache."""
     with os.scandir(folder) as items:
-        return [item.path for item in items if item.name.startswith(".env") and re.fullmatch(ENV_FILE, item.name)]
+        return [item.path for item in items if item.name[0] == "." and re.fullmatch(ENV_FILE, item.name)]
 
 
 def env_files(workdir: str, root: str) -> Iterator[str]:
@@ -3654,7 +3655,7 @@ def files_by_git(root: str, deadline: float) -> str:
         return ""
     # A repository's own settings can make fsmonitor any program.
     command = [git, "-c", "core.fsmonitor=", "-C", root, "ls-files", "-z", "-co", "--exclude-standard"]
-    command += [f"--exclude={pattern}" for pattern in ("!.env", "!.env.*", *NEVER_SOURCE)]
+    command += [f"--exclude={pattern}" for pattern in ("!.env", "!.env.*", "!.flaskenv", "!.dev.vars*", *NEVER_SOURCE)]
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     with suppress(OSError, subprocess.TimeoutExpired):
         done = subprocess.run(command, input=b"", capture_output=True, env=env, timeout=deadline - time.monotonic())
@@ -3777,7 +3778,8 @@ class Project:
             self.stamps = {**{path: old[path] for path in old.keys() - changes.keys()}, **self.stamps}
         if old.keys() != self.stamps.keys():
             self.index_languages()
-            self.env_files = [x for x in self.stamps if ".env" in x and re.fullmatch(ENV_FILE, os.path.basename(x))]
+            hidden = (path for path in self.stamps if f"{os.sep}." in path)
+            self.env_files = [path for path in hidden if re.fullmatch(ENV_FILE, os.path.basename(path))]
         self.added = changes.keys() - old.keys() if knows_all else set()
         self.is_whole = is_whole
         self.looked_at = began
@@ -3839,11 +3841,24 @@ NO_SECRET = (  # a plain word, a number, a whole URL, a path, a file's name, or 
     r"[A-Za-z][a-z_]{0,14}|[A-Z]{1,15}|[\d.,]+|[\w+.-]+://.*|(?:~|\.\.?|[A-Za-z]:)[/\\].*|/[a-z\d_./-]*"
     r"|[\w/\\. -]+\.(?:pem|key|crt|p8|p12|pfx|json|ya?ml|txt)|\$\{\w+\}"
 )
-ENV_ENTRY = (
-    r"""(?m)^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*"""
-    r"""(?:"((?:[^"\\]|\\[\s\S])*)"|'([^']*)'|`([^`]*)`|(.*?)(?:[ \t]#.*)?$)"""
+NAMES_A_THING = r"_(?:PREFIX|HEADER|PATH)$"  # such a variable, like one with KEY, may hold a name and no secret
+FEW_WORDS = (
+    r"(?:(?:[A-Z]?[a-z]{2,12}(?![a-z])|[A-Z]{2,12}(?![A-Za-z])|[A-Z](?=-))[-_.: ]?){1,4}"  # authToken, X-API-Key
 )
-CUT_MARK = r"\ufffd*(?:(?: ?\[)?\.\.\. cut \.\.\.\] (?:\[?[\d;]*m)?|\.\.\.|…)\ufffd*"  # ours, or a program's own
+ENV_ENTRY = (
+    r"""(?m)^[ \t]*(?:export[ \t]+)?["']?([\w.-]+)["']?[ \t]*(?:=|:[ \t])[ \t]*"""
+    r"""(?:"((?:[^"\\]|\\[\s\S])*)"|'((?:[^']|(?<=\\)'(?![ \t]*$))*)'|`([^`]*)`|(.*?)(?:[ \t]#.*)?$)"""
+)
+ENV_REFERENCE = r"\$\{(\w+)(?::?-([^{}]*))?\}|\$(\w+)"
+CUT_MARK = (  # ours, or a program's own. A cut may split a character, which leaves up to three bytes that are none
+    r"\ufffd{0,3}(?:(?: ?\[)?\.\.\. cut \.\.\.\] (?:\[?[\d;]*m)?|\.\.\.|…)\ufffd{0,3}"
+)
+CONNECTION_PASSWORD = (  # in a query, between semicolons, or among libpq's words. In code a comma or a bracket leads it
+    r"""(?i)(?:(?:[?&]|; ?|\\u0026|\b(?:host|port|user|dbname)=[^\s,]{1,200} )(?:password|pwd)"""
+    r"""|\bpassword(?==[^\s;]{1,500};\w)|\b(?:Account|SharedAccess)Key)="""
+    r"""(?!["']?(?:\$?\{\w+(?:\.\w+)*\}["'&]|\$\{|(?-i:\$[A-Z_]+\b)|%s|<|\*\*|\[secret:))"""  # and no placeholder
+    r"""(?:'([^\s'][^\n']{0,500})'|"([^\s",][^\n"]{0,500})"|([^\s;&'"]{1,500}))"""
+)
 URL_PASSWORD = (
     # Not a port, and not a placeholder in an excerpt of code. It may hold a slash or an @, as bad URLs do.
     r"""://[^\s:/@\[\]'"]{0,200}:(?!\d+(?:[/?;,]|\W*(?:\s|$))|\$?\{|\$[A-Z_]+\b|%s|<|\*+@)"""
@@ -3855,19 +3870,54 @@ URL_PASSWORD = (
 )
 
 
-def is_secret_name(name: str) -> bool:
-    """Whether a variable's or an option's name says that its value is secret."""
-    words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").upper()
-    return bool(re.search(SECRET_NAME, words)) and not re.search(PUBLIC_NAME, words)
+def in_capitals(name: str) -> str:
+    """A variable's or an option's name in capitals, with its words joined by "_"."""
+    return re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").upper()
 
 
-def read_env_file(path: str) -> Iterator[tuple[str, str]]:
-    """The names and values in a .env file. Libraries differ over escapes and `#`, so a name comes with each reading."""
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable or an option holds a secret.
+
+    We masked `AUTH_STORAGE_KEY=authToken`, and an agent then read "[secret:…] is not defined".
+    """
+    words = in_capitals(name)
+    if not re.search(SECRET_NAME, words) or re.search(PUBLIC_NAME, words) or re.fullmatch(NO_SECRET, value):
+        return False
+    is_only_a_key = not re.search(SECRET_NAME, re.sub(r"(?:^|_)KEYS?(?=_|$)", "", words))
+    return not ((is_only_a_key or re.search(NAMES_A_THING, words)) and re.fullmatch(FEW_WORDS, value))
+
+
+def passwords_in(text: str) -> Iterator[tuple[int, int]]:
+    """Where a text has the password of a URL or of a connection string."""
+    for pattern in (URL_PASSWORD, CONNECTION_PASSWORD):
+        yield from (found.span(found.lastindex or 0) for found in re.finditer(pattern, text))
+
+
+def json_fields(value: str) -> list[tuple[str, str]]:
+    """The name and text of each field, however deep, of a value that is a JSON object."""
+    fields: list[tuple[str, object]] = []
+    with suppress(ValueError, RecursionError):
+        json.loads(value, object_pairs_hook=fields.extend, parse_int=float, strict=False)
+    return [(name, text) for name, text in fields if isinstance(text, str)]
+
+
+def read_env_file(path: str, known: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The names and values in a .env file, whose references may be to the `known` variables.
+
+    Libraries differ over escapes, references and `#`, so a name comes with each reading.
+    """
+
+    def value_of(reference: re.Match[str]) -> str:
+        return variables.get(reference[1] or reference[3]) or reference[2] or ""
+
+    variables = dict(known)
     text = re.sub(r"\r\n?", "\n", read_small_file(path).decode("utf-8-sig", "replace"))
     for name, double_quoted, single_quoted, backquoted, bare in re.findall(ENV_ENTRY, text):
         unescaped = re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), double_quoted)
-        readings = (unescaped, double_quoted, single_quoted, backquoted, bare, bare.partition("#")[0])
-        yield from ((name, value) for value in readings if value)
+        plain = unescaped or single_quoted.replace("\\'", "'") or backquoted or bare
+        variables[name] = re.sub(ENV_REFERENCE, value_of, plain[:MAX_ERROR_BYTES])[:MAX_ERROR_BYTES]
+        readings = (double_quoted, single_quoted, bare.partition("#")[0], plain, variables[name])
+        yield from ((name, value) for value in dict.fromkeys(readings) if value)
 
 
 def options_in(command: list[str]) -> Iterator[tuple[str, str]]:
@@ -3885,21 +3935,34 @@ class Secrets:
         self.names: dict[str, str] = {}  # by each form in which a value may be printed
         self.pieces: dict[str, list[tuple[str, int]]] = {}  # by a few characters, each form and place that has them
         self.stamps: dict[str, tuple[int, int]] = {}  # of the .env files, as they were last read
+        self.variables: dict[str, str] = {}  # all that we have seen, since a .env file may refer to any
+        self.plain: set[str] = set()  # the names of daemons and their folders, which a password sometimes is too
 
     def learn(self, variables: Iterable[tuple[str, str]]) -> None:
-        """Remember the values among these that are secret, and the password of any URL."""
+        """Remember the values among these that are secret, and the password of any URL or connection string."""
         for name, value in variables:
-            passwords = [found[1] for found in re.finditer(URL_PASSWORD, value) if found[1] and "@" in value]
-            lines = value.splitlines() if is_secret_name(name) and not re.fullmatch(NO_SECRET, value.strip()) else []
-            for text in map(str.strip, [*lines, *passwords, *map(unquote, passwords)]):
-                is_path = text.startswith("/") and os.path.exists(text)
-                if len(text) >= MIN_SECRET_CHARS and not (re.fullmatch(NO_SECRET, text) or is_path):
-                    self.add(text, re.sub(r"[^\w.-]", "", name).lstrip("-")[:40])
+            self.variables[name] = value
+            self.learn_one(name, value)
+            for field, text in json_fields(value):
+                self.learn_one(field, text)
+
+    def learn_one(self, name: str, value: str) -> None:
+        """The same for one value. Each line of it counts by itself, since a log may put a prefix between them."""
+        passwords = [value[start:end] for start, end in passwords_in(value) if re.search("[@=]", value)]
+        lines = value.splitlines() if is_secret(name, value.strip()) else []
+        for text in map(str.strip, [*lines, *passwords, *map(unquote, passwords)]):
+            is_path = text.startswith("/") and os.path.exists(text)
+            if len(text) >= MIN_SECRET_CHARS and not (re.fullmatch(NO_SECRET, text) or is_path):
+                self.add(text, re.sub(r"[^\w.-]", "", name).lstrip("-")[:40])
 
     def add(self, value: str, name: str) -> None:
-        """Remember a value as it is, escaped for JSON or Python, and encoded for a URL."""
+        """Remember a value as it is, escaped for JSON, Python or HTML, and encoded for a URL."""
         escaped = json.dumps(value)[1:-1]
         forms = [value, escaped, escaped.replace("/", "\\/"), json.dumps(value, ensure_ascii=False)[1:-1]]
+        forms += [re.sub("[&<>]", lambda mark: f"\\u{ord(mark[0]):04x}", escaped)]  # Go and Rails
+        forms += [re.sub("[&<>+']", lambda mark: f"\\u{ord(mark[0]):04X}", escaped)]  # .NET
+        markup = html.escape(value)
+        forms += [markup, html.escape(value, quote=False), markup.replace("&#x27;", "&#39;")]
         forms += [repr(value)[1:-1], quote_plus(value, errors="replace")]
         forms += [quote(value, safe, errors="replace") for safe in ("", "/", "!'()*")]
         for form in forms:
@@ -3917,11 +3980,13 @@ class Secrets:
                 status = os.stat(path)
                 if self.stamps.get(path) != (status.st_ctime_ns, status.st_size):
                     self.stamps[path] = (status.st_ctime_ns, status.st_size)
-                    self.learn(read_env_file(path))
+                    self.learn(read_env_file(path, self.variables))
 
     def fragments(self, text: str) -> Iterator[tuple[int, int, str]]:
         """Where a text has part of a secret beside a cut, or its start or end beside a line break; and its name."""
-        for edge in re.finditer(rf"({CUT_MARK})|[ │]*(?:\n(?: +\d+: | +\| )?[ │]*|$)", text) if self.names else ():
+        for edge in (
+            re.finditer(rf"({CUT_MARK})|(?<![ │])[ │]*(?:\n(?: +\d+: | +\| )?[ │]*|$)", text) if self.names else ()
+        ):
             end, start = edge.span()
             for form, index in self.pieces.get(text[max(end - MIN_SECRET_CHARS, 0) : end], ()):
                 head = form[: index + MIN_SECRET_CHARS]
@@ -3936,11 +4001,11 @@ class Secrets:
 
     def mask(self, text: str) -> str:
         """The text, with `[secret:NAME]` in place of each secret."""
-        spans = list(self.fragments(text))
+        spans = [span for span in self.fragments(text) if text[span[0] : span[1]] not in self.plain]
         for form, name in self.names.items():
-            if form in text:
+            if form in text and form not in self.plain:
                 spans += [(*found.span(), name) for found in re.finditer(re.escape(form), text)]
-        spans += [(*found.span(found.lastindex or 0), "password") for found in re.finditer(URL_PASSWORD, text)]
+        spans += [(start, end, "password") for start, end in passwords_in(text)]
         parts = []
         done = 0
         for start, end, name in sorted(spans, key=lambda span: span[0]):
@@ -9835,6 +9900,8 @@ class Tools:
         if self.shows_secrets:
             return str
         secrets = self.registry.secrets
+        for name, daemon in self.registry.daemons.items():
+            secrets.plain.update([name, *daemon.scope.folder.split(os.sep)])
         for scope in {daemon.scope.folder: daemon.scope for daemon in self.registry.daemons.values()}.values():
             secrets.read_files(scope.env_files())
         secrets.read_files(path for project in self.edits.projects.values() for path in project.env_files)

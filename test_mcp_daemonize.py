@@ -5130,6 +5130,7 @@ class SecretsTest(PatientTest):
         for text, secret, mask in (
             (f"Extra inputs are not permitted [input_value='{TOKEN[:24]}...{TOKEN[-11:]}']", TOKEN, "API_TOKEN"),
             (f"[input_value='postgres://app:{PASSWORD[:6]}...{PASSWORD[-9:]}@localhost/shop']", PASSWORD, "password"),
+            ("\ufffd" * 600 + f"{TOKEN[:24]}\ufffd...", TOKEN, "API_TOKEN"),
             (f"cannot reach postgres://app:2024#{TOKEN[::2]}@db/shop", TOKEN[::2], "password"),
             (f"ConnectionError: Max retries exceeded with url: /v1?key={TOKEN}", TOKEN, "API_TOKEN"),
             (f"    Authorization: 'Bearer {TOKEN[::-1]}',", TOKEN[::-1], "STRIPE_KEY"),
@@ -5182,6 +5183,44 @@ class SecretsTest(PatientTest):
         self.assertOk(self.start(IDLE, timeout=0), "Daemon started")
         self.assertOk(self.wait(), "No daemon reacted")
 
+    def test_the_password_of_a_connection_string(self):
+        for text in (
+            "jdbc:postgresql://db/x?user=shop&password=%s",
+            "Server=db;Password=%s;",
+            "Password=%s;Server=db",
+            "Server=db; Pwd='%s'",
+            "AccountName=shop;AccountKey=%s==;EndpointSuffix=a",
+            "host=db user=shop password=%s dbname=x",
+        ):
+            self.assertMasked(self.run_to_end(text % "Pw9madeUp1"), "Pw9madeUp1", "password")
+        reply = self.start(printing("no user with Pw9madeUp2", ""), env=["DB=Server=a;Password=Pw9madeUp2;"])
+        self.assertMasked(reply, "Pw9madeUp2", "DB")
+
+    def test_escapes_for_json_and_html_and_the_fields_of_a_value_that_is_json(self):
+        account = {"type": "service_account", "inner": {"private_key": f"BEGIN\n{TOKEN[::-1]}\nEND"}}
+        self.dotenv(f"PAY_KEY=made&Up'0123\nSERVICE_CREDENTIALS='{json.dumps(account)}'")
+        printed = f"made\\u0026Up'0123 made&amp;Up&#x27;0123 made&amp;Up&#39;0123 {TOKEN[::-1]} service_account"
+        self.assertEqual(
+            self.run_to_end(printed).texts, ["[secret:PAY_KEY] " * 3 + "[secret:private_key] service_account"]
+        )
+
+    def test_the_other_forms_and_names_of_dot_env(self):
+        self.dotenv("A_TOKEN: madeUp01\n'B_TOKEN'=madeUp02\nC_TOKEN='it\\'s madeUp03'\nA=made\nD_TOKEN=${A}Up04-x")
+        for number, name in enumerate((".dev.vars", ".flaskenv", ".env.dev-local"), 5):
+            self.dotenv(f"{'EFG'[number - 5]}_TOKEN=madeUp0{number}", name)
+        reply = self.run_to_end("madeUp01 madeUp02 it's madeUp03 madeUp04-x madeUp05 madeUp06 madeUp07")
+        self.assertEqual(reply.texts, [" ".join(f"[secret:{name}_TOKEN]" for name in "ABCDEFG")])
+
+    def test_a_few_words_are_a_name_under_key_but_not_with_a_digit_or_under_secret(self):
+        self.dotenv('PAY_KEY=sk_test_51MadeUp0123\nAUTH_TOKEN_HEADER="Bearer 0madeUp123"\nSECRET_KEY=madeUpWords')
+        reply = self.run_to_end("sk_test_51MadeUp0123 Bearer 0madeUp123 madeUpWords")
+        self.assertEqual(reply.texts, ["[secret:PAY_KEY] [secret:AUTH_TOKEN_HEADER] [secret:SECRET_KEY]"])
+
+    def test_a_password_that_is_the_name_of_a_daemon_or_its_folder_is_left_alone(self):
+        os.mkdir(folder := os.path.join(self.folder, "shop-checkout-2"))
+        env = ["POSTGRES_PASSWORD=shop-web", "REDIS_PASSWORD=shop-checkout-2"]
+        self.start(printing("shop-checkout-2\n"), "shop-web", workdir=folder, env=env, wait_for="shop").lacks("secret:")
+
     def test_what_is_no_secret_is_left_alone(self):
         plain = {
             "POSTGRES_PASSWORD": "postgres",
@@ -5194,6 +5233,9 @@ class SecretsTest(PatientTest):
             "VITE_API_KEY": TOKEN[::-1],
             "KEYCLOAK_REALM": "shop-realm-1",
             "SORT_KEY": "created_at",
+            "AUTH_STORAGE_KEY": "authToken",
+            "CACHE_KEY_PREFIX": "cartItems",
+            "API_KEY_HEADER": "X-API-Key",
             "DB_URL": "jdbc:sqlserver://localhost:1433;databaseName=shop",
             "MONGO_URL": "mongodb://db1:27017,db2:27017",
         }
@@ -5203,6 +5245,7 @@ class SecretsTest(PatientTest):
             "http://[::1]:80/a@b/",
             'f"redis://{user}:{word}@db/"',
             "http://a:80...",
+            "login(user=name, password=word); f'/x?password={word}&a=1' '/x?password=' + word",
         ]
         self.assertEqual(self.run_to_end("\n".join([*plain.values(), *urls])).texts, [*plain.values(), *urls])
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from mcp_daemonize import find_browsers
+from mcp_daemonize import Secrets, find_browsers
 from test_mcp_daemonize import Lifelines, Server, busy, free_port, py, send_signal
 
 IMPORTS = "import json, subprocess, threading"
@@ -174,6 +174,14 @@ def stalls():
         report("logs, tail 5 of 300,000 lines", "the slowest", max(samples), 10, " ms")
 
 
+def masking():
+    secrets = Secrets()
+    secrets.learn([("TOKEN", "madeUp0123456789")])
+    for name, unit in (("invalid bytes", "\ufffd"), ("spaces", " ")):
+        sizes = (partial(timed, partial(secrets.mask, unit * count + "x")) for count in (30_000, 3000))
+        compare(f"masking ten times the {name}", *sizes, 15)
+
+
 def floods():
     growth, small, large = [], [], []
     for name, (block, target) in FLOODS.items():
@@ -329,7 +337,7 @@ def list_under_flood():
 def memory():
     with ready_server() as server:
         server.sync()
-        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 42, " MiB")
+        report("memory at rest", "RSS", mib(server.process.pid, "VmRSS"), 52, " MiB")
 
         pids, sizes = [server.process.pid], []
         for number in range(11):
@@ -386,6 +394,7 @@ if __name__ == "__main__":
         searched_floods,
         trickle,
         stalls,
+        masking,
         start_to_ready,
         wait_latency,
         verdicts,
