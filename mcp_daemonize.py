@@ -11237,9 +11237,16 @@ DIALOGS = {  # the hosts that --setup serves, and what each will ask
     "vscode": "VS Code will ask you to trust the server daemonize.",
 }
 HOOK_INPUTS = {"UserPromptSubmit": {"begin": True}, "Stop": {"again": "${stop_hook_active}"}}
+SERVERS_KEYS = ("mcpServers", "servers", "mcp")
+NOT_OUR_ENTRY = "its entry for daemonize is not as --setup writes it, so its flags might be lost"
+REPEATABLE = (*GUARDS, "browser_host")
 PATH_OPTIONS = ("root", "log_dir", "share", "browser")
 WORKSPACE = "${workspaceFolder}"  # the project, to Cursor and VS Code
 TOML_MARK = "[mcp_servers.daemonize]  # mcp-daemonize --setup writes the next two lines"
+TOML_ENTRY = rf"(?m)^{re.escape(TOML_MARK)}\ncommand = (.*)\nargs = (.*\])$\n?"
+TOML_TABLE = (  # ours or one of its own, which Codex adds, up to its last key: a comment behind that is the next one's
+    r"(?m)(?:\n{1,2}|\A)\[mcp_servers\.daemonize[].].*(?:(?:\n[ \t]*(?:#.*)?)*\n[ \t]*[^\s#[].*)*"
+)
 TOML_RIVAL = r"""(?m)^\s*(?:(?:\[.*\.\s*|mcp_servers\.)?["']?daemonize["']?\s*[].=]|mcp_servers\s*=)"""
 
 
@@ -11313,25 +11320,50 @@ def launcher(host: str) -> list[str]:
     return ["python" if WINDOWS else "python3", THIS_FILE if file.startswith("~") else file]  # no host expands that
 
 
-def earlier_flags(path: str) -> list[tuple[str, str]]:
-    """Each flag that our entry in a host's file has now, by its option's name, with its value."""
-    text = read_small_file(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    words = []
-    with suppress(ValueError, TypeError, AttributeError, RecursionError):  # then the merge will refuse the file
-        if found := re.search(rf"(?m)^{re.escape(TOML_MARK)}\ncommand = .*\nargs = (.*)", text):
-            words = json.loads(re.sub(r"\\\\|\\U(\w{8})", lambda x: chr(int(x[1], 16)) if x[1] else x[0], found[1]))
-        for servers in map(json.loads(text).get, ("mcpServers", "servers", "mcp")):
-            entry = (servers or {}).get("daemonize", {})
-            words += entry.get("args") or (entry["command"] if isinstance(entry.get("command"), list) else [])
-    words = [part for word in map(str, words) for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    pairs = zip(words, [*words[1:], ""])
-    return [(flag[2:].replace("-", "_"), value) for flag, value in pairs if flag.startswith("--")]
+def earlier_command(path: str) -> list[str]:
+    """The command of our entry in a host's file, if it has one. Raises ValueError if we cannot read it."""
+    text = read_small_file(path).decode("utf-8-sig").replace("\r\n", "\n")
+    if path.endswith(".toml"):
+        found = re.search(TOML_ENTRY, text)
+        if not found:
+            return []  # and the merge refuses an entry that is not as we wrote it
+        lines = (re.sub(r"\\\\|\\U(\w{8})", lambda x: chr(int(x[1], 16)) if x[1] else x[0], x) for x in found.groups())
+        with suppress(ValueError):
+            program, arguments = map(json.loads, lines)
+            return [program, *arguments]
+        raise ValueError(NOT_OUR_ENTRY)
+    settings = parse_settings(text)
+    entries = [(settings.get(key) or {}).get("daemonize") for key in SERVERS_KEYS]
+    entry: Json = next(filter(None, entries), {"command": []})
+    return [*(entry["command"] if isinstance(entry["command"], list) else [entry["command"]]), *entry.get("args", ())]
 
 
-def portable_options(options: Json, earlier: list[tuple[str, str]], host: str) -> Json:
-    """The options to write: those given, and the earlier guards that were not given anew, with portable paths."""
-    kept = {name: [value for flag, value in earlier if flag == name] for name in GUARDS if name not in options}
-    options = {**options, **{name: values for name, values in kept.items() if values}}
+def earlier_options(path: str) -> Json:
+    """The options of our entry in a host's file. Raises ValueError if we cannot be sure of them all.
+
+    To replace `sh -c "mcp-daemonize --allow …"`, or a script that runs us, would drop its guards in silence.
+    """
+    command = earlier_command(path)
+    names = [re.split(r"[/\\]", word)[-1] for word in command[:2]]
+    is_under_python = len(names) == 2 and re.fullmatch(r"py(?:thon[\d.]*)?(?:\.exe)?", names[0])
+    ours = 1 if is_under_python else 0
+    if names and not (names[ours] == os.path.basename(THIS_FILE) or re.match(r"mcp.daemonize", names[ours])):
+        raise ValueError(NOT_OUR_ENTRY)
+    words = [part for x in map(str, command[ours + 1 :]) for part in (x.split("=", 1) if x[:2] == "--" else [x])]
+    options: Json = {}
+    while words:
+        flag = words.pop(0)
+        if not flag.startswith("--"):
+            raise ValueError(NOT_OUR_ENTRY)
+        name = flag[2:].replace("-", "_")
+        value = words.pop(0) if words and not words[0].startswith("--") else None
+        options[name] = [*options.get(name, ()), value] if name in REPEATABLE else value
+    return options
+
+
+def portable_options(options: Json, host: str) -> Json:
+    """The options as they are to be written, with portable paths."""
+    options = dict(options)
     if HOSTS[host][1] and "share" in options:  # it may start us elsewhere
         options["share"] = shared_folder(options)
     for name in PATH_OPTIONS:
@@ -11387,20 +11419,48 @@ def parse_settings(text: str) -> Any:
         raise ValueError(f"it is not valid JSON, at line {error.lineno}") from None
 
 
+def as_json(settings: Json, text: str) -> str:
+    """Settings as the new text of a file, with the indent that it had."""
+    if settings == parse_settings(text):
+        return text
+    indent = re.search(r'(?m)^[ \t]+(?=")', text)
+    return json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
+
+
 def with_json(ours: Json, text: str) -> str:
     """A JSON file's text, with our part merged in. If that part has no hooks, the file is to hold none of ours."""
-    old = parse_settings(text)
-    new = merge(old, ours)
-    if "hooks" not in ours:
-        new = without_our_hooks(new)
-    indent = re.search(r'(?m)^[ \t]+(?=")', text)
-    return text if new == old else json.dumps(new, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
+    new = merge(parse_settings(text), ours)
+    return as_json(new if "hooks" in ours else without_our_hooks(new), text)
+
+
+def unmerge(settings: Any, ours: Any) -> Any:
+    """A file's JSON less ours, and less what held nothing else."""
+    if isinstance(ours, list):
+        return [item for item in settings if item not in ours]
+    rest = dict(settings)
+    for name in ours.keys() & rest.keys():
+        rest[name] = {} if name == "daemonize" else unmerge(rest[name], ours[name])
+        if settings[name] and not rest[name]:
+            del rest[name]
+    return rest
+
+
+def text_without(path: str, ours: Json, text: str) -> str:
+    """A file's text less all that we wrote; nothing if that is all there was."""
+    if not path.endswith(".toml"):
+        old = parse_settings(text)
+        rest = unmerge(without_our_hooks(old), ours)
+        return "" if old and not rest else as_json(rest, text)
+    if TOML_MARK not in text and re.search(TOML_RIVAL, text):
+        raise ValueError("its entry for daemonize is not one that --setup wrote")
+    rest = re.sub(TOML_TABLE, "", text)
+    return text if rest == text else re.sub(r"\A\n+|(?<=\n)\n\Z", "", rest)
 
 
 def with_toml(ours: Json, text: str) -> str:
     """A TOML file's text, with our entry added or brought up to date."""
     entry = f"{TOML_MARK}\n{as_toml(ours)}"
-    new, count = re.subn(rf"(?m)^{re.escape(TOML_MARK)}\ncommand = .*\nargs = .*\]$\n?", lambda _: entry, text)
+    new, count = re.subn(TOML_ENTRY, lambda _: entry, text)
     if not count and re.search(TOML_RIVAL, text):
         raise ValueError("it has another entry for daemonize, or its servers in one line")
     new = new if count else text + "\n\n" * bool(text.strip()) + entry + as_toml({"env_vars": TOOLCHAIN.split()})
@@ -11415,19 +11475,19 @@ def merged_text(path: str, ours: Json, text: str) -> str:
     return with_toml(ours, text) if path.endswith(".toml") else with_json(ours, text)
 
 
-def revised(path: str, ours: Json) -> tuple[bytes, bytes]:
-    """A file as it is, and with ours in it. Its byte order mark and line ends stay."""
+def revised(path: str, revise: Callable[[str], str]) -> tuple[bytes, bytes]:
+    """A file as it is, and as it is to be. Its byte order mark and line ends stay."""
     old = b""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         old = file.read()
     text = old.decode("utf-8-sig").replace("\r\n", "\n")
-    new = merged_text(path, ours, text)
+    new = revise(text)
     if new == text:
         return old, old
     if os.path.exists(path) and not (os.access(path, os.W_OK) and os.stat(path).st_mode & stat.S_IWUSR):
         raise ValueError("it is read-only")
     new = new.replace("\n", "\r\n") if b"\r\n" in old else new
-    return old, new.encode("utf-8-sig" if old.startswith(codecs.BOM_UTF8) else "utf-8", "backslashreplace")
+    return old, new.encode("utf-8-sig" if new and old.startswith(codecs.BOM_UTF8) else "utf-8", "backslashreplace")
 
 
 def put_file(path: str, data: bytes) -> None:
@@ -11461,39 +11521,85 @@ def project_files(host: str, entry: Json) -> dict[str, Json]:
     return files
 
 
-def write_all(files: dict[str, Json]) -> list[str]:
-    """Merge our part into all those files, or into none. Returns those that have changed."""
-    changes = {}
+@contextmanager
+def changing(path: str) -> Iterator[None]:
+    """Whatever is wrong with that file in this block is a `Failure` that names it."""
     try:
-        for path, ours in files.items():
-            old, new = revised(path, ours)
-            if new != old:
-                changes[path] = (old if os.path.exists(path) else None, new)
-        with ExitStack() as undo:
-            for path, (was, new) in changes.items():
-                put_file(path, new)
-                undo.callback(partial(remove, os.path.realpath(path)) if was is None else partial(put_file, path, was))
-            undo.pop_all()
+        yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        for name, ours in files.items():
-            print(f"Merge this into {name}:", merged_text(name, ours, ""), sep="\n")
         raise Failure(f"no file was changed, since {path} cannot be: {one_line(error)}") from None
+
+
+def write_all(files: dict[str, Json], revise: Callable[[str, Json, str], str]) -> list[str]:
+    """Revise all those files, given our part of each, or none. Returns those that have changed."""
+    changes = {}
+    for path, ours in files.items():
+        with changing(path):
+            old, new = revised(path, partial(revise, path, ours))
+        if new != old:
+            changes[path] = (old if os.path.exists(path) else None, new)
+    with ExitStack() as undo:
+        for path, (was, new) in changes.items():
+            with changing(path):
+                put_file(path, new)
+            undo.callback(partial(remove, os.path.realpath(path)) if was is None else partial(put_file, path, was))
+        undo.pop_all()
     return list(changes)
+
+
+def servers_file(host: str) -> str:
+    """The file of the project that has a host's entry for us."""
+    if host not in DIALOGS:
+        raise Failure(f"{host} has no file in a project. Merge what --config {host} prints.")
+    return HOSTS[host][0].replace("~/", "")
+
+
+def undo_set_up(host: str) -> int:
+    """The flags --setup and --remove: take out all that a set-up wrote, and the files that held nothing else."""
+    file = servers_file(host)
+    with changing(file):
+        earlier_options(file)  # an entry that we cannot read is the person's own
+    changed = write_all(project_files(host, {"command": "", "args": []}), text_without)
+    for path in changed:
+        if not (os.path.islink(path) or os.path.getsize(path)):
+            os.remove(path)
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(path))
+    print(f"Removed from {', '.join(changed)}." if changed else "Not set up: no file was changed.")
+    return 0
+
+
+def write_set_up(host: str, options: Json) -> tuple[Json, list[str]]:
+    """Write a host's files, and keep each earlier flag that is not given anew. Returns all options, and the changes."""
+
+    def files_with(options: Json) -> dict[str, Json]:
+        program, *arguments = launcher(host)
+        return project_files(host, {"command": program, "args": [*arguments, *as_flags(options)]})
+
+    file = servers_file(host)
+    written = portable_options(options, host)
+    try:
+        with changing(file):
+            written = portable_options({**earlier_options(file), **options}, host)
+        return written, write_all(files_with(written), merged_text)
+    except Failure:
+        for name, ours in files_with(written).items():
+            print(f"Merge this into {name}:", merged_text(name, ours, ""), sep="\n")
+        raise
 
 
 def set_up(host: str, options: Json) -> int:
     """The flag --setup: write the host's files in the current folder, and say what that means."""
-    if host not in DIALOGS:
-        raise Failure(f"{host} has no file in a project. Merge what --config {host} prints.")
-    earlier = earlier_flags(HOSTS[host][0].replace("~/", ""))
-    written = portable_options(options, earlier, host)
+    written, changed = write_set_up(host, options)
     command = [*launcher(host), *as_flags(written)]
-    changed = write_all(project_files(host, {"command": command[0], "args": command[1:]}))
     print(f"Changed {', '.join(changed)}." if changed else "Already set up: no file was changed.")
     if kept := {name: value for name, value in written.items() if name not in options}:
-        print(f"Kept from before: {shlex.join(as_flags(kept))}")
-    if dropped := dict.fromkeys(as_flag(name) for name, _ in earlier if name not in written):
-        print(f"Dropped, since it was not given again: {' '.join(dropped)}")
+        print(f"Kept from before: {shlex.join(as_flags(kept))}. To be rid of one, delete it from {servers_file(host)}.")
+    if "show_secrets" in written:
+        print("With --show-secrets, replies hold secrets in clear.")
+    shared = [name for name in project_files(host, {"command": "", "args": []}) if ".local." not in name]
+    shared += [word.replace(f"{WORKSPACE}/", "") for word in launcher(host)[1:] if not os.path.isabs(word)]
+    print(f"Commit {listing(shared, FEW_NAMES)}, or a worktree or a clone will have no tools.")
     for word in filter(os.path.isabs, command):
         print(f"{word} is a path on this machine, which others who use these files may lack.")
     if runs_under_uvx():
@@ -11850,6 +11956,7 @@ def parse_command_line(words: list[str]) -> Json:
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("--check", action="store_true", help="run a small web server end to end, and say what holds here")
     add("--setup", type=host, choices=HOSTS, metavar="HOST", help=f"set this folder up for {', '.join(DIALOGS)}")
+    add("--remove", action="store_true", help="with --setup: take out all that it wrote")
     add("--config", type=host, choices=HOSTS, metavar="HOST", help=f"print the set-up for {', '.join(HOSTS)}")
     add("--allow", type=command, action="append", metavar="COMMAND", help="start only these; may end in *")
     add("--allow-env", action="append", metavar="NAME", help="under --allow, a name that env may set")
@@ -11877,6 +11984,7 @@ def parse_command_line(words: list[str]) -> Json:
         (not 0 < options.get("max_lines", 1) <= 1_000_000, "--max-lines must be from 1 to 1000000"),
         (options.get("stop_timeout", 0) > MAX_TIMEOUT, f"--stop-timeout must be from 0 to {MAX_TIMEOUT}"),
         ((action == "run") != bool(words[end + 1 :]), "a command follows run NAME --, as in: run web -- npm start"),
+        ("remove" in options and "setup" not in options, "--remove goes with --setup HOST"),
         ("setup" in options and "config" in options, "give --setup or --config, not both"),
         (action == "stop" and ("name" in options) == ("all" in options), "stop takes a NAME, or --all"),
     ):
@@ -11899,6 +12007,8 @@ def dispatch(words: list[str]) -> int:
         return self_test(options)
     if "config" in options:
         return print_config(options.pop("config"), options)
+    if "remove" in options:
+        return undo_set_up(options["setup"])
     if "setup" in options:
         return set_up(options.pop("setup"), options)
     return act(options) if "action" in options else serve(options)

@@ -6134,7 +6134,8 @@ class SetupTest(RepliesTest):
 
     def test_all_that_was_there_stays_and_a_second_run_changes_nothing(self):
         stop, other = {"hooks": [{"type": "command", "command": "lint"}]}, {"command": "é"}
-        self.write(self.SERVERS, {"mcpServers": {"other": other, "daemonize": {"command": "x", "env": {"A": "b"}}}})
+        earlier = {"command": "/bin/mcp-daemonize", "env": {"A": "b"}}
+        self.write(self.SERVERS, {"mcpServers": {"other": other, "daemonize": earlier}})
         rules = {"allow": ["Bash(ls)"], "deny": ["Read(.env)"]}
         self.write(self.SETTINGS, {"model": "m", "hooks": {"Stop": [stop], "PreToolUse": []}, "permissions": rules})
         self.assertRegex(self.set_up("claude-code", "--share")[1], "^Changed .mcp.json, .claude/settings.json, ")
@@ -6148,8 +6149,6 @@ class SetupTest(RepliesTest):
         before = self.files()
         self.assertRegex(self.set_up("claude-code", "--share")[1], "^Already set up")
         self.assertEqual(self.files(), before)
-        self.assertRegex(self.set_up()[1], r"^Changed .mcp.json\.\s+Dropped.*: --share")
-        self.assertEqual(self.read(self.SERVERS)["mcpServers"]["daemonize"]["args"], [MODULE])
 
     def test_toml_keeps_its_comments_and_what_was_added_to_our_entry(self):
         theirs = b'# mine\r\nmodel = "m"\r\n[mcp_servers.other]\r\ncommand = "daemonize" # why'
@@ -6159,7 +6158,7 @@ class SetupTest(RepliesTest):
         self.assertEqual(self.set_up("codex")[0], 0)
         text = path.read_bytes()
         self.assertEqual((text[: len(theirs)], text.count(b"[mcp_servers.daemonize]")), (theirs, 1))
-        self.assertEqual((b"--share" in text, b"DATABASE_URL" in text), (False, True))
+        self.assertEqual((b"--share" in text, b"DATABASE_URL" in text), (True, True))
         self.assertNotRegex(text, b"[^\r]\n")
         self.assertIn("daemonize_turn_end", str(self.read(".codex/hooks.json")))
         self.assertRegex(self.set_up("codex")[1], "^Already set up")
@@ -6240,14 +6239,58 @@ class SetupTest(RepliesTest):
             self.assertEqual(self.set_up(host, *flags, module=copy)[0], 0)
             self.assertEqual(self.read(file), {key: {"daemonize": entry}})
 
-    def test_guards_are_kept_unless_they_are_given_anew(self):
+    def test_every_flag_is_kept_and_named_unless_it_is_given_anew(self):
+        flags = ["--allow", 'npm run "é"', "--allow", "ls", "--browser", "none", "--share", "--show-secrets"]
         for host, file in (("claude-code", self.SERVERS), ("codex", self.TOML), ("opencode", "opencode.json")):
-            self.set_up(host, "--allow", 'npm run "é"', "--allow-env", "PORT", "--root", ".", "--max-lines", "9")
-            self.assertRegex(self.set_up(host, "--share")[1], r"Kept from before: --allow .*\sDropped.*--max-lines")
-            flags = [("allow", 'npm run "é"'), ("allow_env", "PORT"), ("root", "."), ("share", "")]
-            self.assertEqual(product.earlier_flags(os.path.join(self.folder, file)), flags)
-            self.set_up(host, "--allow", "ls", "--share")
-            self.assertEqual(product.earlier_flags(os.path.join(self.folder, file)), [("allow", "ls"), *flags[1:]])
+            self.set_up(host, *flags)
+            said = Reply(self.set_up(host)[1])
+            said.shows("Already set up", "none --share --show-secrets. To be rid of one", file, "secrets in clear")
+            self.set_up(host, "--allow", "make")
+            command = product.earlier_command(os.path.join(self.folder, file))
+            self.assertEqual(command[2:], ["--allow", "make", *flags[4:]])
+
+    def test_an_entry_whose_flags_cannot_be_read_is_left_alone(self):
+        toml = f"{product.TOML_MARK}\ncommand = 'python3'\nargs = ['mcp_daemonize.py', '--allow', 'ls']\n".encode()
+        wrapped = {"command": "sh", "args": ["-c", "python3 mcp_daemonize.py --allow ls"]}
+        for host, file, data in (
+            ("codex", self.TOML, toml),
+            ("claude", self.SERVERS, {"mcpServers": {"daemonize": wrapped}}),
+            ("claude", self.SERVERS, {"mcpServers": {"daemonize": {"command": "./guarded.sh"}}}),
+        ):
+            self.write(file, data)
+            before = self.files()
+            for flags in ([], ["--remove"]):
+                code, output = self.set_up(host, *flags)
+                self.assertEqual((code, "flags might be lost" in output, self.files()), (1, True, before))
+
+    def test_remove_takes_out_all_that_was_written_and_nothing_else(self):
+        for host in product.DIALOGS:
+            self.set_up(host, "--share")
+            self.assertEqual((self.set_up(host, "--remove")[0], os.listdir(self.folder)), (0, []))
+        stop = {"hooks": [{"type": "command", "command": "lint"}]}
+        theirs = {
+            self.SERVERS: {"mcpServers": {"other": {"command": "x"}}},
+            self.SETTINGS: {"permissions": {"allow": ["Bash(ls)"]}, "env": {}},
+            self.PERSONAL: {"hooks": {"Stop": [stop]}},
+        }
+        for name, settings in theirs.items():
+            self.write(name, settings)
+        toml = self.write(self.TOML, b'# mine\r\nmodel = "m"\r\n')
+        self.set_up()
+        self.set_up("codex")
+        added = b'[mcp_servers.daemonize.env]\r\nA = "b"\r\n\r\n# why\r\n[other]\r\nb = 1\r\n'
+        toml.write_bytes(toml.read_bytes() + added)
+        for host in ("claude", "codex"):
+            self.assertRegex(self.set_up(host, "--remove")[1], "^Removed from")
+            self.assertRegex(self.set_up(host, "--remove")[1], "^Not set up")
+        self.assertEqual({name: self.read(name) for name in theirs}, theirs)
+        self.assertEqual(toml.read_bytes().split(), b'# mine model = "m" # why [other] b = 1'.split())
+
+    def test_the_output_names_the_files_to_commit_and_the_one_to_ignore(self):
+        output = Reply(self.set_up(module=shutil.copy(MODULE, self.folder))[1])
+        output.shows(
+            "Commit .mcp.json, .claude/settings.json and mcp_daemonize.py,", f"Keep {self.PERSONAL} out of git"
+        )
 
     def test_the_files_of_release_1_2_0_are_brought_up_to_date(self):
         lint = {"type": "command", "command": "lint"}
