@@ -2438,6 +2438,15 @@ class Spec(NamedTuple):
     by_agent: bool = True
     profile: Profile | None = None  # for a browser. It gets our pipes as its debugging pipe
 
+    @property
+    def is_on_persons_terminal(self) -> bool:
+        return self.pty and not self.by_agent
+
+    def terminal_size(self) -> tuple[int, int]:
+        """The rows and columns of its terminal. A person's command gives those of its own."""
+        given = self.inherited if self.is_on_persons_terminal else {}
+        return int(given.get("LINES", ROWS)), int(given.get("COLUMNS", COLUMNS))
+
     def is_twin_of(self, other: Spec) -> bool:
         """Whether both run the same command in the same folder."""
         return self.command == other.command and os.path.realpath(self.workdir) == os.path.realpath(other.workdir)
@@ -2457,9 +2466,10 @@ class Spec(NamedTuple):
         if WINDOWS:  # where Python would write to a pipe in the ANSI code page
             env["PYTHONIOENCODING"] = "utf-8"
         env.update(self.inherited, PWD=self.workdir)
-        if "FORCE_COLOR" in {**env, **self.env} and "NO_COLOR" not in self.inherited:
+        wants_colour = self.is_on_persons_terminal or "FORCE_COLOR" in {**env, **self.env}
+        if wants_colour and "NO_COLOR" not in self.inherited:
             del env["NO_COLOR"]  # the caller has chosen, and Node warns when it sees both
-        if self.pty:
+        if self.pty and self.by_agent:
             env = {key: value for key, value in env.items() if not re.fullmatch(AGENT_SIGNS, key)}
             env.update(TERM="xterm-256color", PAGER="cat", GIT_PAGER="cat", MANPAGER="cat")
             env.update(LINES=str(ROWS), COLUMNS=str(COLUMNS))
@@ -2556,9 +2566,10 @@ class PosixTree:
                 stdin = stdout = theirs.enter_context(open(slave, "rb", 0))
                 self.output = ours.enter_context(open(master, "rb", 0))
                 self.input = ours.enter_context(open(os.dup(master), "wb", 0))
-                fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
+                fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", *spec.terminal_size(), 0, 0))
                 modes = termios.tcgetattr(slave)
-                modes[3] &= ~termios.ECHO  # or the agent's own input would satisfy its next wait
+                if spec.by_agent:
+                    modes[3] &= ~termios.ECHO  # or the agent's own input would satisfy its next wait
                 termios.tcsetattr(slave, termios.TCSANOW, modes)
                 os.set_blocking(master, False)  # a blocked write would not end even with the terminal's last user
             else:  # stdin is a pipe that stays open: some watchers exit at the end of their input
@@ -7126,6 +7137,9 @@ def await_start(wait: StartWait, asked: Json, exchange: Exchange | None, is_new:
     """A start's wait. It fails if a condition does, if the daemon ends, or if a new run's last word is an error."""
     if conditions_in(asked):
         yield from meet_start_conditions(wait, asked, exchange)
+    elif wait.daemon.ports.is_owed and "timeout" not in asked:  # it replaces a server
+        yield from wait.poll.refresh()
+        yield from wait.require("a port", wait.open_ports, wait.failed_build)
     else:
         yield from await_any_port(wait, is_patient="timeout" in asked)
     if not asked.keys() & {"port", "url"}:
@@ -9982,7 +9996,8 @@ class Tools:
             """The daemon, and whether it is a new run."""
             old = self.registry.daemons.get(name)
             if not old or not old.running:
-                return (yield from self.launch(name, spec, asked)), True
+                # `run` waits for nothing, since it shows the output itself. That is no condition for a restart.
+                return (yield from self.launch(name, spec, asked if self.is_agent else {})), True
             if objection := self.policy.objection(spec):
                 raise Failure(f"failed to start daemon {name}: {objection}. {self.policy}")
             if not old.spec.is_twin_of(spec) or old.spec.env != spec.env:
@@ -10014,7 +10029,9 @@ class Tools:
                     advice = "Call daemonize_stop, then daemonize_start."
                     raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
-            return (yield from self.launch(name, old.spec, conditions, old))
+            new = yield from self.launch(name, old.spec, conditions, old)
+            new.ports.is_owed = not new.is_job and bool(old.ports.held or old.ports.is_owed)
+            return new
 
         settings = {key: asked.pop(key) for key in SETTINGS if key in asked}
         daemon = yield from self.registry.run_in_order(name, steps())
@@ -10124,9 +10141,10 @@ class Tools:
             raise Failure("invalid name parameter: missing; expected the daemon that the conditions, or since, are for")
         yield from self.registry.after_queued([name] if name else self.registry.queues, timeout)
         if not name:
-            reviews = yield from self.judge(self.judged, deadline, dict(self.reader.cursors))
-            self.next_turn.note(self.judged())
-            return verdict_report(self.reply(*self.judged()), reviews, self.reader, self.masker())
+            return (yield from self.verdict(self.judged, deadline))
+        if not (self.is_agent or conditions_in(asked)):  # a person's command has been shown nothing, so all is "new"
+            self.find(name)
+            return (yield from self.verdict(lambda: [x for x in self.judged() if x.name == name], deadline))
         old = self.find_own(name, "send a request to") if "url" in asked else self.find(name)
         look = self.edits.look()
         if old.spec.restart_on_edit:
@@ -10152,6 +10170,12 @@ class Tools:
         notes = ["" if daemon is old else WAS_RESTARTED, *writes_remark(exchange), *dropped_checks(daemon)]
         failure = f"wait for daemon {name} failed"
         return (yield from self.report(wait, wait_success(wait, asked), failure, cursor.after, *notes))
+
+    def verdict(self, daemons: Callable[[], list[Daemon]], deadline: float) -> Steps[Reply]:
+        """Take the verdict on those daemons, and word it."""
+        reviews = yield from self.judge(daemons, deadline, dict(self.reader.cursors))
+        self.next_turn.note(daemons())
+        return verdict_report(self.reply(*daemons()), reviews, self.reader, self.masker())
 
     def request(self, name: str, url: Url, repeat: bool | None = None, **asked: Any) -> Steps[Reply]:
         """`daemonize_request`: let edits take effect, send one request and its `also`, and show what came of them."""
@@ -10857,9 +10881,20 @@ class Follow(NamedTuple):
     tail: int
     errors: bool
     until_end: bool  # of this start of the name
+    is_raw: bool = False  # with its colours and redraws, and with a character for each byte
     log: float = 0  # when that start was
     since: int = 0
     begun: str = ""  # the unfinished line
+    awaits_restart: bool = False  # whether a restart has failed, so that the person will try again
+
+
+def as_raw_text(line: bytes) -> str:
+    """A raw line as JSON can carry it. We have answered its questions about the cursor, so no terminal must again."""
+    return line.replace(b"\x1b[6n", b"").decode("latin-1")
+
+
+def unfinished_line(log: Log, is_raw: bool) -> str:
+    return as_raw_text(log.unfinished) if is_raw else "".join(text for _, text in log.lines(log.total))
 
 
 class PersonsSession(Session):
@@ -10895,14 +10930,19 @@ class PersonsSession(Session):
                 return {"problem": not_found(self.tools.registry, query.name)}
             log = daemon.output.log
             end = log.total if query.errors else min(log.total, max(since, log.dropped) + MAX_LINES)
-            begun = "" if query.errors or end < log.total else "".join(text for _, text in log.lines(end))
-            place: Json = {"log": daemon.output.born_at, "since": end, "begun": begun}
-            has_ended = daemon.state is State.GONE and not daemon.end.is_restarting and end == log.total
+            is_over = daemon.state is State.GONE and not daemon.end.is_restarting and end == log.total
+            never_came_up = daemon.is_restart and daemon.failed and daemon.settled_at == -NEVER
+            awaits_restart = is_over and daemon.listed and bool(never_came_up or daemon.end.restart_failure)
+            has_ended = is_over and not awaits_restart
+            begun = "" if query.errors or end < log.total else unfinished_line(log, query.is_raw)
+            place: Json = {"log": daemon.output.born_at, "since": end, "begun": begun, "awaits_restart": awaits_restart}
             if query._replace(**place) != query or (has_ended and query.until_end) or self.loop.expired(NEVER):
                 break
             yield
-        most = MAX_LINES if query.log else max(query.tail, 1)
-        lines = followed_errors(daemon, since, most) if query.errors else followed_lines(daemon, since, end)
+        if query.errors:
+            lines = followed_errors(daemon, since, MAX_LINES if query.log else max(query.tail, 1))
+        else:
+            lines = list(map(as_raw_text, log.held(since, end))) if query.is_raw else followed_lines(daemon, since, end)
         news = {"lines": lines, "place": place, "is_behind": end < log.total}
         return {
             **news,
@@ -11615,6 +11655,9 @@ def set_up(host: str, options: Json) -> int:
 # ======================================================================================
 
 
+NOTHING_SHARED = "no daemons are shared here. Start the MCP server with --share, or use the command run."
+
+
 class Client:
     """Enough of an MCP client to call our own tools."""
 
@@ -11669,9 +11712,9 @@ def find_holder(options: Json) -> tuple[Client, Json] | None:
     return found or (connect(shared_folder(options), options, may_start=True) if options["action"] == "run" else None)
 
 
-def print_log(client: Client, options: Json, log: float = 0) -> Json:
+def print_log(client: Client, options: Json, log: float = 0, is_raw: bool = False) -> Json:
     """Print a daemon's output as it wrote it, or its errors. Returns the holder's last word on it."""
-    query = Follow(options["name"], options.get("tail", EXCERPT_LINES), "errors" in options, bool(log), log)
+    query = Follow(options["name"], options.get("tail", EXCERPT_LINES), "errors" in options, bool(log), is_raw, log)
     while True:
         news: Json = client.ask("daemonize/follow", **query._asdict())
         if "problem" in news:
@@ -11680,6 +11723,8 @@ def print_log(client: Client, options: Json, log: float = 0) -> Json:
         query = query._replace(**news["place"])
         text = "\n".join([*news["lines"], query.begun])
         print(text[len(begun) :] if text.startswith(begun) else f"\n{text}", end="", flush=True)
+        if query.awaits_restart and query.until_end:
+            warn(f"the restart of {query.name} has failed. This follows the next one; Ctrl-C leaves")
         if news["ending"] if query.until_end else not (news["is_behind"] or "follow" in options):
             print(end="\n" if query.begun else "")
             return news
@@ -11705,23 +11750,49 @@ def pass_on_typing(client: Client, name: str) -> None:
             send(text="", eof=True)
 
 
+def is_in_front_of_terminal() -> bool:
+    """Whether a person types to us, and reads what we print, on a terminal."""
+    with suppress(OSError):
+        return os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp()
+    return False
+
+
+@contextmanager
+def lending_terminal() -> Iterator[None]:
+    """Pass each key on as it is pressed, and each byte as it was printed. The daemon's terminal echoes and edits."""
+    import termios
+    import tty
+
+    modes = termios.tcgetattr(0)
+    tty.setcbreak(0)  # Ctrl-C still comes to us
+    sys.stdout.reconfigure(encoding="latin-1")  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        print(end="\x1b[0m\x1b[?25h", flush=True)  # a daemon that is stopped may leave a colour on, or the cursor off
+        termios.tcsetattr(0, termios.TCSADRAIN, modes)
+
+
 def run_in_front(client: Client, options: Json) -> int:
     """The command `run`: start a shared daemon, follow it, and stop it at Ctrl-C. Returns its exit code."""
     name = options["name"]
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, a read then fails instead of stopping us
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # until we know whose daemon it is
-    reply = client.call("start", name=name, command=options["command"], workdir=current_folder(), timeout=0)
+    pty = is_in_front_of_terminal()
+    reply = client.call("start", name=name, command=options["command"], workdir=current_folder(), pty=pty, timeout=0)
     if "log" not in client.data:  # if it did run, its output tells the rest
         raise Failure(reply)
     log = client.data["log"]
     is_ours = client.data["is_new"]
-    if is_ours:
-        start_thread(partial(pass_on_typing, client, name))
-    else:
+    is_raw = pty and is_ours
+    if not is_ours:
         warn(f"{name} was already running, so this only follows it: Ctrl-C leaves it running")
     try:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        news = print_log(client, options, log)
+        with lending_terminal() if is_raw else nullcontext():
+            if is_ours:
+                start_thread(partial(pass_on_typing, client, name))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            news = print_log(client, options, log, is_raw)
     except KeyboardInterrupt:
         if is_ours and (other := connect(client.folder, options)):  # the first may be in the middle of an answer
             print(other[0].call("stop", name=name), file=sys.stderr)
@@ -11743,11 +11814,15 @@ def stop_all(client: Client, options: Json, is_our_release: bool) -> int:
 def act(options: Json) -> int:
     """Carry out one of the person's commands, and return its exit code."""
     action = options["action"]
+    if action == "run" and is_in_front_of_terminal():  # the holder gets our environment as we connect
+        size = os.get_terminal_size()
+        os.environ.update(LINES=str(size.lines or ROWS), COLUMNS=str(size.columns or COLUMNS))
     (client, greeting) = find_holder(options) or (None, {})
     if not client and action != "list":
-        raise Failure("no daemons are shared here. Start the MCP server with --share, or use the command run.")
+        raise Failure(NOTHING_SHARED)
     if not client:
         print("No daemons running")
+        warn(NOTHING_SHARED)
         return 0
     if not options.get("share") and client.folder != current_folder():
         warn(f"using the daemons shared under {client.folder}")
@@ -11848,15 +11923,16 @@ class SelfTest:
 
     def sharing(self) -> tuple[bool, str]:
         """See the web server outlive one client, and end after the last. Returns whether sharing works here."""
-        flags = ("--share", self.folder, "--linger", "3")
+        flags = ("--share", self.folder, "--linger", "0")
         try:
             socket_path(self.folder, create=True)
         except OSError as error:
             return False, f"daemons can be shared: {error}"
-        with self.server(*flags) as client:
-            self.start(client, "start it under --share, and kill that client")
-        with self.server(*flags) as client:
-            reply = client.call("list")
+        with self.server(*flags) as second:
+            second.call("list")  # it has joined before the first leaves, so no step depends on the machine's speed
+            with self.server(*flags) as first:
+                self.start(first, "start it under --share, and kill that client")
+            reply = second.call("list")
             self.step("find it from a second client", "]: running" in reply and self.fetch() == 200, reply)
         self.step("leave: the web server ends after --linger", self.web_server_ends())
         return True, "daemons can be shared"
@@ -11904,8 +11980,8 @@ def host_pattern(text: str) -> str:
     return text
 
 
-def add_actions(parser: Any) -> None:
-    """Add the person's commands to the parser."""
+def add_actions(parser: Any) -> dict[str, argparse.ArgumentParser]:
+    """Add the person's commands to the parser. Returns the parser of each."""
 
     def action(name: str, summary: str, example: str, **name_options: Any) -> Any:
         settings = {"help": summary, "description": summary, "epilog": f"example: mcp-daemonize {name} {example}"}
@@ -11931,6 +12007,8 @@ def add_actions(parser: Any) -> None:
     action("restart", "stop a daemon, and start it as before", "web")
     add = action("stop", "stop a daemon", "web", nargs="?")
     add("--all", action="store_true", help="stop all of them, and their holder")
+    actions.choices["run"].usage = "%(prog)s [--share DIR] [--linger S] NAME -- COMMAND..."
+    return dict(actions.choices)
 
 
 def parse_command_line(words: list[str]) -> Json:
@@ -11975,21 +12053,22 @@ def parse_command_line(words: list[str]) -> Json:
     add("--stop-timeout", type=seconds, metavar="S", help=f"seconds from SIGINT to SIGTERM (default {STOP_TIMEOUT})")
     add("--share", type=path, nargs="?", const=None, metavar="DIR", help="use the daemons shared under DIR, or here")
     add("--linger", type=seconds, metavar="S", help=f"seconds that they outlive their last client (default {LINGER})")
-    add_actions(parser)
+    actions = add_actions(parser)
     end = words.index("--") if "--" in words else len(words)  # argparse would take a second -- out of the command
-    given = vars(parser.parse_args(words[:end])).items()
-    options = {key: value for key, value in given if value is not None or key == "share"}
+    given, unknown = parser.parse_known_args(words[:end])
+    options = {key: value for key, value in vars(given).items() if value is not None or key == "share"}
     action = options.get("action")
     for is_wrong, complaint in (
         (not 0 < options.get("max_lines", 1) <= 1_000_000, "--max-lines must be from 1 to 1000000"),
         (options.get("stop_timeout", 0) > MAX_TIMEOUT, f"--stop-timeout must be from 0 to {MAX_TIMEOUT}"),
         ((action == "run") != bool(words[end + 1 :]), "a command follows run NAME --, as in: run web -- npm start"),
+        (bool(unknown), f"unrecognized arguments: {' '.join(unknown)}"),
         ("remove" in options and "setup" not in options, "--remove goes with --setup HOST"),
         ("setup" in options and "config" in options, "give --setup or --config, not both"),
         (action == "stop" and ("name" in options) == ("all" in options), "stop takes a NAME, or --all"),
     ):
         if is_wrong:
-            parser.error(complaint)
+            actions.get(action or "", parser).error(complaint)
     return {**options, "command": words[end + 1 :]} if action == "run" else options
 
 

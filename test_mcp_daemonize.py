@@ -3525,6 +3525,14 @@ class EditsTest(StoryTest):
         self.edit("web/a/b.ts web/c.ts web/d.ts", "", NO_REACTION).shows("Could not see all the files")
 
 
+class OwnCopyTest(StoryTest):
+    def test_an_update_of_our_copy_in_the_project_is_no_edit(self):
+        self.project("mcp_daemonize.py app.py")
+        self.world.module.OUR_COPY = os.path.join(self.world.folder, "mcp_daemonize.py")
+        self.django()
+        self.edit("mcp_daemonize.py", "", NO_REACTION).lacks("mcp_daemonize")
+
+
 class LoadedTest(StoryTest):
     """A daemon that may use an edited file is not checked until it has loaded it."""
 
@@ -5754,6 +5762,53 @@ class CommandsTest(HolderTest):
         self.assertEqual(person.stdout.read(5), "Name?")
         self.assertEqual(person.communicate("Zoë\nB\n", PATIENCE)[0], " Hi Zoë B\n")
 
+    def test_run_on_a_terminal_has_its_colours_keys_and_size(self):
+        import fcntl
+        import termios
+
+        def read_until(text):
+            seen = b""
+            while text not in seen:
+                self.assertTrue(select.select([master], [], [], PATIENCE)[0], seen)
+                seen += os.read(master, 999)
+
+        master, slave = os.openpty()
+        for end in (master, slave):
+            self.addCleanup(os.close, end)
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, bytes([30, 0, 77, 0, 0, 0, 0, 0]))
+        modes = termios.tcgetattr(slave)
+        code = "import tty; print('\\x1b[32mé', os.environ.get('NO_COLOR'), os.get_terminal_size()[0]); name = input();"
+        code += "tty.setcbreak(0); print('Hi', name); sys.exit(int(os.read(0, 1)))"
+        take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
+        options = {"stdin": slave, "stdout": slave, "start_new_session": True, "preexec_fn": take_terminal}
+        with self.launch("run", "d", "--", *py(code), env=environment({"PYTHONUTF8": "1"}), **options) as person:
+            self.addCleanup(person.kill)
+            for shown, keys in (("\x1b[32mé None 77", b"Zo"), ("Zo", b"e\r"), ("Hi Zoe", b"7")):
+                read_until(shown.encode())
+                os.write(master, keys)
+            self.assertEqual((person.wait(PATIENCE), termios.tcgetattr(slave)), (7, modes))
+
+    def test_a_restart_that_fails_is_a_failure_and_run_follows_the_next(self):
+        config = Path(self.folder, "config")
+        config.write_text("good")
+        code = "if open('config').read() == 'bad': time.sleep(2.5); sys.exit('no config')\n" + listening()
+        person = self.in_front("run", "d", "--", *py(code))
+        self.assertIn("port", person.stdout.readline())
+        code, output, _ = self.command("wait", "d")
+        self.assertEqual((code, Reply(output).verdict), (0, NO_REACTION))
+        config.write_text("bad")
+        code, output, _ = self.command("restart", "d")
+        self.assertEqual((code, output[:15]), (1, "failed to start"), output)
+        self.assertIn("follows the next", person.stderr.readline())
+        config.write_text("good")
+        self.assertEqual(self.command("restart", "d")[0], 0)
+        self.assertEqual([person.stdout.readline()[:4] for _ in range(2)], ["no c", "port"])
+
+    def test_run_without_its_dashes_gives_its_own_usage(self):
+        code, _, errors = self.command("run", "npm", "run", "dev")
+        self.assertEqual(code, 2)
+        self.assertRegex(errors, r"^usage: mcp-daemonize run .*NAME -- COMMAND.*\n.*as in: run web -- npm start")
+
     def test_a_follower_misses_no_error_in_a_burst(self):
         self.client("--max-lines", "100")
         output = self.command("run", "d", "--", *py("sys.stdout.write('ERROR first\\n' + 'ok\\n' * 3000 + 'end')"))[1]
@@ -5833,7 +5888,8 @@ class CommandsTest(HolderTest):
         self.assertEqual(done, (1, "", "mcp-daemonize: the current folder has been deleted\n"))
 
     def test_with_no_holder_only_run_starts_one(self):
-        self.assertEqual(self.command("list"), (0, "No daemons running\n", ""))
+        code, output, errors = self.command("list")
+        self.assertEqual((code, output, "--share" in errors), (0, "No daemons running\n", True))
         for words in (["logs", "d"], ["wait"], ["stop", "d"]):
             code, _, errors = self.command(*words)
             self.assertEqual((code, "--share" in errors, os.path.exists(self.socket)), (1, True, False))
