@@ -2,8 +2,11 @@ PYTHON ?= python3
 # The checks keep their own tools here, outside the tracked tree.
 export TOOLS ?= $(HOME)/.cache/mcp-daemonize
 RUFF = $(TOOLS)/lint/bin/ruff --config .ci/ruff.toml
+# The module tells every linter to leave it alone. Ours get a copy in which those comments mean nothing.
+EXPOSED = $(TOOLS)/lint/exposed/mcp_daemonize.py
+EXPOSE = mkdir -p $(dir $(EXPOSED)) && sed -E 's/^(. (ruff|flake8|isort|fmt)):/\1;/' mcp_daemonize.py >$(EXPOSED)
 
-.PHONY: help test test-virtual test-portable test-windows lint interop hosts bench
+.PHONY: help test test-virtual test-portable test-windows lint format interop hosts bench
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
@@ -24,10 +27,17 @@ test-windows: ## the same with Windows Python, under Wine
 
 lint: ## ruff on all code, mypy on the module, actionlint on the workflow
 	.ci/install lint
-	$(RUFF) check --no-cache . .ci
-	$(RUFF) format --no-cache --check . .ci
+	$(EXPOSE)
+	$(RUFF) check --no-cache . .ci $(EXPOSED)
+	$(RUFF) format --no-cache --check . .ci $(EXPOSED)
 	$(TOOLS)/lint/bin/mypy --strict --cache-dir $(TOOLS)/mypy mcp_daemonize.py
 	$(TOOLS)/actionlint/bin/actionlint .github/workflows/test.yml
+
+format: ## format all code
+	.ci/install lint
+	$(EXPOSE)
+	$(RUFF) format --no-cache . .ci $(EXPOSED)
+	sed -E 's/^(. (ruff|flake8|isort|fmt));/\1:/' $(EXPOSED) >mcp_daemonize.py
 
 interop: ## official clients, the MCP schemas, real dev servers, recorded logs, installs
 	.ci/install interop

@@ -95,6 +95,13 @@ For an auditor, these are the only sections that act on the machine:
 
 # SPDX-License-Identifier: MIT. Copyright (c) 2026 The mcp-daemonize authors.
 
+# This file is copied into projects, whose tools are to leave it alone: `ruff check --fix` would break it on Python 3.8.
+# ruff: noqa: PGH004
+# ruff: noqa
+# flake8: noqa
+# isort: skip_file
+# fmt: off
+
 from __future__ import annotations
 
 import os
@@ -136,7 +143,7 @@ from typing import IO, Any, Dict, Generator, NamedTuple, NoReturn, Pattern, Tupl
 from urllib.parse import quote, quote_plus, unquote, urljoin, urlsplit
 from weakref import WeakKeyDictionary, WeakSet
 
-__version__ = "1.3.0"
+__version__ = "1.4.0"
 __all__ = ["__version__", "main"]
 
 MIB = 1024 * 1024

@@ -5594,7 +5594,9 @@ class SharingTest(HolderTest):
     def test_a_name_in_use_comes_with_its_folder(self):
         self.client()
         self.puppet()
-        self.assertFails(self.start(IDLE, workdir=self.subfolder("a")), "failed to start", f" in {self.folder}, with")
+        self.assertFails(
+            self.start(IDLE, workdir=self.subfolder("a")), "failed to start", f" in {self.folder}, another"
+        )
 
     def test_each_client_sees_the_daemons_and_gets_the_news_once(self):
         first, puppet = self.client(), self.puppet()
@@ -5802,7 +5804,9 @@ class CommandsTest(HolderTest):
         self.assertIn("follows the next", person.stderr.readline())
         config.write_text("good")
         self.assertEqual(self.command("restart", "d")[0], 0)
-        self.assertEqual([person.stdout.readline()[:4] for _ in range(2)], ["no c", "port"])
+        self.assertIn("no config\n", itertools.takewhile(lambda line: not line.startswith("port"), person.stdout))
+        until(lambda: person.stdout.readline().startswith("port"))
+        self.assertIsNone(person.poll())
 
     def test_run_without_its_dashes_gives_its_own_usage(self):
         code, _, errors = self.command("run", "npm", "run", "dev")
@@ -5852,7 +5856,7 @@ class CommandsTest(HolderTest):
             [*py("print('ready')" + WEB.replace("if self.path == '/slow': time.sleep(2.5)", "print('ERROR no')")), port]
         )
         self.assertEqual(self.command("wait", "d", "--for", "ready")[0], 0)
-        for words in (["--url", "/"], ["--for", "ready"], []):
+        for words in (["--url", "/"], ["--for", "ready"]):
             self.assertEqual(self.command("wait", "d", *words)[0], 1, words)
 
     def test_stop_all_takes_any_name(self):
@@ -5906,7 +5910,8 @@ class CommandsTest(HolderTest):
         self.assertRegex(self.command("list", cwd=self.folder + "/src")[1], r"^Running daemons:\n  - d\[.*\n$")
         self.assertEqual(self.command("logs", "d", "--tail", "2"), (0, "two\nERROR three\n", ""))
         self.assertNotIn("two", self.command("logs", "d", "--errors", "--share", self.folder, cwd="/")[1])
-        self.assertEqual([self.command("wait", *words)[0] for words in ([], ["d", "--for", "three"], ["e"])], [1, 1, 1])
+        for words in ([], ["d"], ["d", "--for", "three"], ["e"]):
+            self.assertEqual(self.command("wait", *words)[0], 1, words)
         self.assertIn("1 unshown error", self.call("list"))
         self.assertEqual(self.command("stop", "d")[0], 0)
 

@@ -34,6 +34,13 @@ class InstallTest(unittest.TestCase):
         for python in PYTHONS:
             self.succeed(python, "-I", "-S", "mcp_daemonize.py", "--check")
 
+    def test_a_projects_linters_leave_the_copy_alone(self):
+        copy = Path(shutil.copy(PROJECT / "mcp_daemonize.py", self.folder))
+        (self.folder / "ruff.toml").write_text('target-version = "py313"\nlint.select = ["ALL"]\n')
+        for command in ("ruff check --fix --unsafe-fixes", "ruff format", "flake8"):
+            self.succeed(sys.executable, "-m", *command.split())
+        self.assertEqual(copy.read_bytes(), (PROJECT / "mcp_daemonize.py").read_bytes())
+
     def test_a_wheel(self):
         shutil.copytree(PROJECT, self.folder / "source", ignore=shutil.ignore_patterns(".*"))
         self.succeed(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "source")
