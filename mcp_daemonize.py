@@ -4628,7 +4628,12 @@ DISABLED_FEATURES = (
 )
 BROWSER_HOSTS = ("localhost", "*.localhost", "127.0.0.?", "::1", "[::1]")  # that it may always reach
 MAX_TABS = 8
-WHEN_IDLE = """new Promise(done => requestIdleCallback(() => {
+# A background task runs once a page has nothing else to do. In about one call of four, a headless shell called no idle
+# callback at all, which cost 2.5 s.
+WHEN_IDLE = """new Promise(idle => {
+    setTimeout(idle, 500)
+    window.scheduler?.postTask?.(idle, {priority: 'background'})
+}).then(() => {
     const whole = document.body?.innerText ?? ''
     const main = document.querySelector('main')?.innerText ?? ''
     const anchors = [...document.links].slice(0, 500).map(link => {
@@ -4637,15 +4642,15 @@ WHEN_IDLE = """new Promise(done => requestIdleCallback(() => {
         copy.textContent = link.textContent.trim().slice(0, 40)
         return link.closest('nav, aside, [data-sidebar]') ? `<nav>${copy.outerHTML}</nav>` : copy.outerHTML
     })
-    done({
+    return {
         isComplete: document.readyState == 'complete',
         address: location.href,
         text: (whole.includes(main) ? main + '\\n' + whole.replace(main, '') : whole).slice(0, 200000),
         anchors: anchors.join('').slice(0, 500000),
         hasGraphics: [...document.querySelectorAll('body *')].some(element => element.shadowRoot
             || element.matches('canvas, img, svg, video, iframe, object, embed, input, textarea, button')),
-    })
-}, {timeout: 500}))"""
+    }
+})"""
 HELPERS = r"""(() => {
     const FIELDS = 'input, textarea, select, [contenteditable]'
     const CONTROLS = `${FIELDS}, a, button, summary, label, [role], [onclick], [tabindex]`
@@ -7015,7 +7020,7 @@ class Sending:
         exchange.has_scripts &= is_get or bool(exchange.request.script)
         exchange.is_page = exchange.has_scripts or (is_get and answer.has_markup(STYLE_TAG))
         exchange.is_page |= exchange.wants_picture and answer.has_markup(b"")
-        exchange.digest = checksum(answer.body)
+        exchange.digest = checksum(re.sub(rb"\?t=\d{13}\b", b"", answer.body))  # Vite stamps its entry at each edit
         if answer.has_markup(b""):
             exchange.links = list(links_in(answer.body[:MIB].decode(errors="replace"), url.origin + url.path))
 
