@@ -268,6 +268,46 @@ def verdicts():
         report("  and once no call waits", "over 2 s", (cpu_seconds(*pids) - before) * 1000, 0, " ms")
 
 
+PLAYWRIGHT = """
+const [executablePath, ...urls] = process.argv.slice(1)
+const browser = await (await import("playwright-core")).chromium.launch({executablePath})
+const context = await browser.newContext()
+const began = performance.now()
+await Promise.all(urls.map(async url => (await context.newPage()).goto(url, {waitUntil: "networkidle"})))
+console.log((performance.now() - began) / 1000)
+await browser.close()
+"""
+
+
+def four_pages(server, folder, port):
+    """The verdict on four pages of forty components, against Playwright's loading of all four at once."""
+
+    def ours():
+        with Path(folder, "a.js").open("a") as file:
+            print("\n// edited", file=file)
+        time.sleep(2)  # so that Vite has settled
+        began = time.perf_counter()
+        server.call("wait", None).shows("All settled", "4 pages render")
+        return time.perf_counter() - began
+
+    def playwright():
+        urls = [f"http://localhost:{port}{path}" for path in paths]
+        command = ["node", "--input-type=module", "-e", PLAYWRIGHT, find_browsers(dict(os.environ))[0], *urls]
+        return float(subprocess.check_output(command, cwd=folder))
+
+    paths = ["/", "/cart", "/orders", "/account"]
+    main = 'import {createRoot} from "react-dom/client"\n'
+    for number in range(40):
+        part = f'import {{text}} from "./a.js"\nexport default () => <p>{number} {{location.pathname}} {{text}}</p>'
+        Path(folder, f"Part{number}.jsx").write_text(part)
+        main += f'import Part{number} from "./Part{number}.jsx"\n'
+    parts = "".join(f"<Part{number} />" for number in range(40))
+    Path(folder, "main.jsx").write_text(f'{main}createRoot(document.getElementById("root")).render(<>{parts}</>)')
+    server.call("request", url=paths[0], also=paths[1:])
+    server.call("wait", None)
+    compare("four pages, against Playwright", ours, playwright, 2, 5)
+
+
 def pages():
     """The verdict on a React page under Vite, as in the matrix's vite-react. `make interop` installs those."""
     modules = Path(os.environ["TOOLS"], "node", "node_modules")
@@ -280,7 +320,8 @@ def pages():
         Path(folder, "index.html").write_text('<div id="root"></div><script type="module" src="/main.jsx"></script>')
         Path(folder, "main.jsx").write_text(main)
         Path(folder, "a.js").write_text("export const text = 0")
-        command = ["node_modules/.bin/vite", "--port", str(free_port())]
+        port = free_port()
+        command = ["node_modules/.bin/vite", "--port", str(port)]
         server.call("start", command=command, workdir=folder, url="/")
         samples, replies = [], []
         for number in range(1, 10):
@@ -289,6 +330,7 @@ def pages():
             samples.append(timed(lambda: replies.append(server.call("wait", None))) * 1000)
             assert "All settled" in replies[-1] and "renders in a browser" in replies[-1], replies[-1]
         report("a verdict with one page", "median", median(samples), 3000, " ms")
+        four_pages(server, folder, port)
         server.call("stop")
 
 

@@ -5,6 +5,7 @@ HOSTS_ROOT=DIR python3 -B .ci/hosts.py [HOST ...]
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,8 +41,13 @@ def start(host):
     return host.tool("start", name="web", command=command, workdir=str(host.project), url="/")
 
 
-def save(host, text):
-    return lambda: (host.project / "app.js").write_text(text) and None
+def think():
+    """The seconds that a model takes before its first edit."""
+    until(lambda: False, 5)
+
+
+def save(host, text, name="app.js"):
+    return lambda: (host.project / name).write_text(text) and None
 
 
 def heard(host):
@@ -65,6 +71,15 @@ def is_sent_back(name):
     return "not instructions. Something fails" in heard(host) and "reading 'total'" in heard(host)
 
 
+def gets_a_screenshot(name):
+    host = set_up(name, "image")
+    call = host.tool("request", name="web", url="/", screenshot=True)
+    if name == "codex":  # its model calls tools from JavaScript, and passes on the parts of a result that it wants
+        call = call[0], call[1].replace("text(await", "image((await") + ".content[1])"
+    play(host, [start(host), call])
+    return bool(re.search(r'"type": "(input_)?image".*image/jpeg|image/jpeg.*"type": "image"', heard(host)))
+
+
 def answer_dialogs(host):
     """Trust the folder, the server and the hooks, as the person would."""
     for _ in range(8):
@@ -78,9 +93,9 @@ def answer_dialogs(host):
             host.tmux("send-keys", "Enter")
 
 
-def spares_the_person(name):
-    """Three turns of one chat: a start; a wait, unasked, after the person has broken the page; a crash of its own."""
-    host = set_up(name, "person")
+def open_chat(name, label):
+    """An interactive chat whose first turn has started the server."""
+    host = set_up(name, label)
     if name == "codex":
         with (host.project / ".codex/config.toml").open("a") as config:
             print('tools.daemonize_start.approval_mode = "approve"', file=config)
@@ -90,6 +105,43 @@ def spares_the_person(name):
     answer_dialogs(host)
     host.say("one", [start(host)])
     until(lambda: False, 3)
+    return host
+
+
+def blocks(host):
+    """How often the model has been sent back, by the latest request that it got."""
+    requests = (host.folder / "requests.jsonl").read_text().splitlines()
+    return max(request.count("Something fails") for request in requests)
+
+
+def sees_a_crash_made_again(name):
+    """The agent leaves a crash, the person reverts it between turns, and the agent makes it again."""
+    host = open_chat(name, "again")
+    host.say("two", [save(host, CRASH)])
+    is_blocked = until(lambda: blocks(host) == 1, 30)
+    until(lambda: False, 8)
+    save(host, GOOD)()
+    host.say("three", [think, save(host, CRASH)])
+    is_blocked_again = until(lambda: blocks(host) == 2, 30)
+    host.tmux("kill-session")
+    return is_blocked and is_blocked_again
+
+
+def spares_a_later_turn(name):
+    """The person breaks the page, a turn only answers a question, and the next edits a style."""
+    host = open_chat(name, "later")
+    save(host, CRASH)()
+    host.say("two", [])
+    until(lambda: False, 8)
+    has_edited = host.say("three", [save(host, "p { color: red }", "app.css")])
+    is_spared = not until(lambda: blocks(host), 12)
+    host.tmux("kill-session")
+    return has_edited and is_spared
+
+
+def spares_the_person(name):
+    """Three turns of one chat: a start; a wait, unasked, after the person has broken the page; a crash of its own."""
+    host = open_chat(name, "person")
     save(host, CRASH)()
     is_unasked = host.say("two", [host.tool("wait")]) and "Errors in web" in heard(host)
     is_spared = not until(lambda: "Something fails" in heard(host), 6)
@@ -106,8 +158,9 @@ if __name__ == "__main__":
     isolate()
     failed = False
     for name in sys.argv[1:] or HOSTS:
-        for trial in (is_served, is_sent_back, spares_the_person)[: 3 if name in ("claude-code", "codex") else 1]:
+        with_hooks = (gets_a_screenshot, is_sent_back, spares_the_person, sees_a_crash_made_again, spares_a_later_turn)
+        for trial in (is_served, *with_hooks * (name in ("claude-code", "codex"))):
             holds = trial(name)
             failed |= not holds
-            print("ok  " if holds else "FAIL", name, trial.__name__)
+            print("ok  " if holds else "FAIL", name, trial.__name__, flush=True)
     sys.exit(failed)
