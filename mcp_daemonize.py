@@ -861,6 +861,11 @@ class Shape(NamedTuple):
     samples: tuple[str, ...] = ()
 
     @property
+    def is_worrying(self) -> bool:
+        """Whether such a line decides nothing, and yet is worth a look when it is new."""
+        return self.grade == "possible" or "warning" in self.tags
+
+    @property
     def is_fault(self) -> bool:
         return self.grade in ("sure", "possible")
 
@@ -1700,7 +1705,7 @@ class ErrorBook:
         self.source = ""  # a line with no prefix goes on from the line before it
         self.closed: dict[int, Error] = {}  # oldest first
         self.recent: deque[Error] = deque(maxlen=MAX_OCCURRENCES)  # every closed occurrence of a sure one
-        self.first_seen_at: dict[int, float] = {}  # when each error's identity, or a warning, was first seen
+        self.first_seen_at: dict[int, float] = {}  # when each error's identity, or a worrying line, was first seen
 
     @property
     def is_open(self) -> bool:
@@ -1898,7 +1903,7 @@ class Output:
             self.activity.note_line(entry)
         self.unfinished = line
         put_newest(self.entries, number, entry, MAX_LINES)
-        if "warning" in shape.tags:
+        if shape.is_worrying:
             self.book.note_first_sight(hash(Activity.wording(entry.message)), entry.at)
         if is_finished:
             request = self.read_request(entry) if "request" in shape.tags else None
@@ -5209,6 +5214,7 @@ class Browser:
         self.is_off = self.program == "none"
         self.hosts: list[str] = options.get("browser_host", [])
         self.cookies = Cookies()  # which plain requests use too
+        self.acted_at = -NEVER  # when its client last sent a script, or a request that is no GET
         self.profile: Profile | None = None
         self.bridge: CookieBridge | None = None  # to the process, while there is one
         self.preparing: Task | None = None  # its start, or the tidying after the last page. A load waits for that
@@ -5348,6 +5354,11 @@ class Snapshot(NamedTuple):
     detour: str = ""  # the one of those which says that the check did not get what it asked for
     at: float = -NEVER
     is_rendered: bool = False  # whether its text is a browser's, which differs from that of the markup
+    is_elsewhere: bool = False  # whether it was sent on to another page, as its first line says
+
+    def compares_with(self, other: Snapshot) -> bool:
+        """Whether a difference would mean something. A browser's text and the markup's differ though no page has."""
+        return self.is_rendered == other.is_rendered or self.lines[0] != other.lines[0]
 
 
 def fetch_lines(fetches: Counter[Fetch]) -> Iterator[tuple[str, bool]]:
@@ -5417,6 +5428,8 @@ class Clocks:
 
     def difference(self, old: Snapshot, new: Snapshot) -> Difference:
         """The lines that have gone and come between two snapshots, whatever their order."""
+        if new.is_elsewhere and old.lines[0] != new.lines[0]:  # two pages differ in every line, which says nothing
+            return Difference([old.lines[0]], [new.lines[0]], True)
         before = self.stopped(old)
         after = self.stopped(new)
         gone = Counter(before) - Counter(after)
@@ -5540,7 +5553,8 @@ class Exchange:
             detour = ""
         # On a detour, the flaws of the page at which it has ended up are beside the point.
         flaws = frozenset([detour]) if detour else content.flaws
-        return Snapshot(lines, flaws, detour, self.at, content.is_rendered or not self.answer.is_2xx)
+        is_rendered = content.is_rendered or not self.answer.is_2xx
+        return Snapshot(lines, flaws, detour, self.at, is_rendered, self.answer.is_redirect or self.has_left)
 
 
 class Check:
@@ -7911,7 +7925,7 @@ class Review:
         return {
             check: check.clocks.difference(old, new)
             for check, old, new in pairs
-            if old and new and old is not new and old.is_rendered == new.is_rendered and not check.has_failed
+            if old and new and old is not new and old.compares_with(new) and not check.has_failed
         }
 
 
@@ -9383,6 +9397,7 @@ CHANGE_BYTES = 300  # for the lines that have gone and come in one check
 ALL_CHANGES_BYTES = 1500
 PAIR_CHARS = 40  # of a long line, that are shown on either side of the part that has changed
 HOW_TO_ACCEPT = "If that is meant, request it with repeat: true to accept it, or with repeat: false to drop it."
+HOW_TO_LOG_IN = f"If the login has only lapsed, log in and wait again. {HOW_TO_ACCEPT}"
 
 
 def listing(names: Sequence[str], most: int = FEW_SUBJECTS) -> str:
@@ -9466,9 +9481,9 @@ def error_rows(causes: list[Error], old: list[Error], room: int) -> list[Row]:
 
 
 def is_notable(entry: Entry, output: Output, since: float) -> bool:
-    """Whether a line is a possible error, or a warning that was not seen before `since`."""
+    """Whether a line is a warning or a possible error, and was not seen before `since`. Django repeats its own."""
     first_seen_at = output.book.first_seen_at.get(hash(Activity.wording(entry.message)), NEVER)
-    return entry.shape.grade == "possible" or ("warning" in entry.shape.tags and first_seen_at >= since)
+    return entry.shape.is_worrying and first_seen_at >= since
 
 
 def plain_entries(output: Output, after: int) -> Iterator[Entry]:
@@ -9621,8 +9636,14 @@ def has_compared_all(reviews: list[Review]) -> bool:
             old = review.cursor.snapshots.get(check)
             new = check.snapshot
             if new and new.at > review.news_from:
-                compared.append(bool(old and old.at < review.news_from and old.is_rendered == new.is_rendered))
+                compared.append(bool(old and old.at < review.news_from and old.compares_with(new)))
     return bool(compared) and all(compared)
+
+
+def may_be_own_doing(review: Review) -> bool:
+    """Whether an answer has changed since a time before the agent last acted on the app."""
+    changed = (check for check, difference in review.differences().items() if difference.has_changed)
+    return any(review.cursor.snapshots[check].at < check.browser.acted_at for check in changed)
 
 
 def opening_remarks(verdict: Verdict, reviews: list[Review]) -> Iterator[str]:
@@ -9642,13 +9663,16 @@ def closing_remarks(verdict: Verdict, reviews: list[Review], mask: Callable[[str
     """The last lines of a verdict: what has changed in the answers, and in which files."""
     changes = changes_part(reviews, mask)
     yield from changes
-    if any(finding.kind is Kind.WORSE for review in reviews for finding in review.findings):
-        yield HOW_TO_ACCEPT
+    if any(map(may_be_own_doing, reviews)):
+        yield "Some of that may come from a script or a POST of yours, such as a login, and not from the edit."
+    if worse := [finding for review in reviews for finding in review.findings if finding.kind is Kind.WORSE]:
+        yield HOW_TO_LOG_IN if all(re.search(ENTRANCE, finding.detail) for finding in worse) else HOW_TO_ACCEPT
     elif not changes and verdict.sentence != NO_REACTION and verdict.exit_code != 1 and has_compared_all(reviews):
         yield "No answer has changed."
     if changed := list(dict.fromkeys(path for review in reviews for path in review.untold)):
         names = ", ".join(one_line(reviews[0].name_of(path)) for path in changed[-FEW_NAMES:])
-        yield f"Changed: {shorten(names, 400)}{' and more' if len(changed) > FEW_NAMES else ''}"
+        rest = len(changed) - FEW_NAMES
+        yield f"Changed: {shorten(names, 400)}" + (f" and {rest} more" if rest > 0 else "")
 
 
 def verdict_report(reply: Reply, reviews: list[Review], reader: Reader, mask: Callable[[str], str]) -> Reply:
@@ -9848,7 +9872,7 @@ PERSONS_WORDS = {  # in place of our advice to a model
     r"Call daemonize_stop first": "Stop it first",
     r"call daemonize_restart": "restart it",
     r"call daemonize_request": "request it, as with: wait NAME --url PATH",
-    r", or start it again with restart_on_edit|^If that is meant, request it.*": "",
+    r", or start it again with restart_on_edit|If that is meant, request it.*": "",
     r" It may wait for daemonize_input.*|: answer with daemonize_input": "",
     r"; since=\d+\]$": "]",
     r"wait_for": "--for",
@@ -10210,6 +10234,8 @@ class Tools:
         sendings[0].exchange.wants_picture = wants_picture
         sent = yield from send_all(sendings)
         wait = sent[-1].wait
+        if not first.is_plain_get:
+            self.browser.acted_at = sent[0].exchange.at
         notes = ["" if daemon is old else WAS_RESTARTED, *self.keep_requests(sent, repeat)]
         self.next_turn.note(self.judged())
         if unsent := [str(sending.exchange.url) for sending in sendings[len(sent) :]]:
@@ -10233,7 +10259,9 @@ class Tools:
             if repeat is False:
                 daemon.checks.remove(exchange.request)
             daemon.checks.note_failure(exchange, is_check=bool(check and check.request == exchange.request))
-        return [*check_remarks(kept, known, repeat), *writes_remark(*kept), *dropped_checks(daemon)]
+        removed = [check_title(check.request) for check in known - set(daemon.checks)]
+        notes = [f"No longer a check: {listing(sorted(removed))}" if removed else ""]
+        return [*notes, *check_remarks(kept, known, repeat), *writes_remark(*kept), *dropped_checks(daemon)]
 
     def catch_up(self, daemon: Daemon, deadline: float) -> Steps[Poll]:
         """Let edits take effect before a request. In the others too: a page is only as new as the API behind it."""

@@ -2789,6 +2789,24 @@ class SiteTest(StoryTest):
             self.edit(file, "", unchecked("d") if "New" in file else SETTLED)
             self.assertEqual(sorted(self.world.loads), loaded.split())
 
+    def test_what_a_login_has_changed_is_brief_and_not_put_down_to_the_edit(self):
+        self.project("templates/a.html")
+        self.world.bodies.update({"/login": "Your name", "/me": "Zoe"})
+        self.site()
+        self.request("/login", also=["/me"])
+        self.request("/login", method="POST")
+        reply = self.edit("templates/a.html", "0 serve /login 302", SETTLED).lacks("Your name")
+        reply.shows("- status 200\n  + a redirect", "may come from a script or a POST")
+        self.edit("templates/a.html", "0 serve /me 302", unchecked("d")).shows("log in and wait").lacks("a POST")
+        self.request("/me", repeat=False).shows("No longer a check: /me")
+
+    def test_a_possible_error_that_each_reload_repeats_is_shown_once(self):
+        self.project("app.py")
+        self.django()
+        reload = "0.1 reload app.py changed, reloading. ; 0.2 say Failed to open the mail spool"
+        self.edit("app.py", reload, SETTLED).shows("possible error")
+        self.edit("app.py", reload, SETTLED).lacks("possible error|spool")
+
     def test_those_that_there_was_no_time_for_are_named(self):
         self.site()
         self.world.play("0 serve /a 0", 1)
@@ -3499,7 +3517,7 @@ class EditsTest(StoryTest):
         self.world.start("d", "python worker.py", timeout=1)
         self.world.save("jobs.py")
         switch = " ".join(f"m{number}.ts" for number in range(1100))
-        self.edit(switch, "0.1 types.say Found 0 errors", unchecked("d")).shows("before jobs.py", "and more")
+        self.edit(switch, "0.1 types.say Found 0 errors", unchecked("d")).shows("before jobs.py", "and 1096 more")
         self.world.call("restart", "d", timeout=1)
         self.world.module.MAX_EDITS = 100
         self.world.save("jobs.py")
