@@ -7456,8 +7456,9 @@ class Sources:
             return False
         was_well = not (check.has_failed or check.worse or old.suspect_hosts)
         is_same = (new.answer.status, new.digest) == (old.answer.status, old.digest)
-        edits = filter(self.may_show, self.output.edits_after(old.at))
-        is_reached = any(self.may_reach(path, old.page) for path in edits)
+        edits = list(filter(self.may_show, self.output.edits_after(old.at)))
+        # With no edit it is due for another reason, such as to see whether it has a clock.
+        is_reached = not edits or any(self.may_reach(path, old.page) for path in edits)
         return was_well and is_same and old.at > self.renewed_at and not is_reached
 
     def may_reach(self, path: str, page: Page) -> bool:

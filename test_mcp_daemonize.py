@@ -657,7 +657,7 @@ class World:
                 page.asks_for_more = True
             elif kind == "shows":
                 page.is_blank = text == "nothing"
-                page.lines += [text] * (not page.is_blank)
+                page.lines += [text.replace("CLOCK", f"{self.now:.0f}")] * (not page.is_blank)
             elif kind == "loads":
                 port, _, file = text.partition("/")
                 page.files.add((int(port or visit.request.url.port), f"/{file}"))
@@ -2778,6 +2778,12 @@ class SiteTest(StoryTest):
             self.world.loads.clear()
             self.edit(file, timeline, SETTLED)
             self.assertEqual(sorted(self.world.loads), loaded.split())
+
+    def test_a_clock_that_only_a_browser_shows_is_no_change(self):
+        self.project("a.ts")
+        self.world.scripts["/"] = [("shows", "It is CLOCK")]
+        self.vite()
+        self.edit("a.ts", "", SETTLED).shows("No answer has changed", "renders")
 
     def test_nor_is_one_that_does_not_fetch_an_edited_component(self):
         self.project("A.tsx B.tsx util.ts")

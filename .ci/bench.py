@@ -319,13 +319,13 @@ def pages():
         subprocess.run(["sh", "-c", 'cp -al "$0" . 2>/dev/null || cp -a "$0" .', modules], cwd=folder, check=True)
         Path(folder, "index.html").write_text('<div id="root"></div><script type="module" src="/main.jsx"></script>')
         Path(folder, "main.jsx").write_text(main)
-        Path(folder, "a.js").write_text("export const text = 0")
+        Path(folder, "a.js").write_text("export const text = 'Shop'")
         port = free_port()
         command = ["node_modules/.bin/vite", "--port", str(port)]
         server.call("start", command=command, workdir=folder, url="/")
         samples, replies = [], []
         for number in range(1, 10):
-            Path(folder, "a.js").write_text(f"export const text = {number}")
+            Path(folder, "a.js").write_text(f"export const text = 'Shop{'!' * number}'")
             time.sleep(1)  # as in the matrix: a model's call does not come at once
             samples.append(timed(lambda: replies.append(server.call("wait", None))) * 1000)
             assert "All settled" in replies[-1] and "renders in a browser" in replies[-1], replies[-1]
