@@ -38,9 +38,9 @@ the same findings. We cannot know what an edit was meant to do, so the verdict a
 5. One wait restarts a daemon at most once, and sends each check at most once. The exceptions are a 502 to
    504 while a server starts or reloads, and a second GET that tells a clock from a change.
 
-A request whose answer is a page with scripts is loaded in a real browser too (`Browser`). What a dev
-server loads on request is in the table `FRAMEWORKS`, and a new one is a row there. Whatever leaves
-over MCP first passes `Tools.masked`.
+A request whose answer is a page with scripts is loaded in a real browser too (`Browser`). Its links
+are named to the agent, and never followed. What a dev server loads on request is in the table `FRAMEWORKS`,
+and a new one is a row there. Whatever text leaves over MCP first passes `Tools.masked`.
 
 Glossary
 --------
@@ -89,8 +89,9 @@ For an auditor, these are the only sections that act on the machine:
     Checking        repeats requests after an edit, and runs `ruby -c` or `php -l` on edited files
     Tools           starts a daemon again during a wait or a request, if its start asked for restart_on_edit
     Sharing         under --share alone: starts the holder, and makes its Unix socket and a lock file in /tmp
-    Set-up          for --setup alone: writes the host's files in the current folder
-    Command line    for --check: starts this program again, and makes an empty temporary folder
+    Set-up          for --setup alone: writes the host's files in the current folder, or removes our part of them
+    Command line    for --check: starts this program again, and makes an empty temporary folder.
+                    For `run`: changes the terminal's mode while it lasts
 """
 
 # SPDX-License-Identifier: MIT. Copyright (c) 2026 The mcp-daemonize authors.
@@ -4641,7 +4642,7 @@ WHEN_IDLE = """new Promise(idle => {
 }).then(() => {
     const whole = document.body?.innerText ?? ''
     const main = document.querySelector('main')?.innerText ?? ''
-    const anchors = [...document.links].slice(0, 500).map(link => {
+    const anchors = [...document.querySelectorAll('a[href]')].slice(0, 500).map(link => {
         const copy = link.cloneNode()
         copy.href = link.href
         copy.textContent = link.textContent.trim().slice(0, 40)
@@ -10066,8 +10067,10 @@ class Tools:
                     advice = "Call daemonize_stop, then daemonize_start."
                     raise Failure(f"invalid {key} parameter: a restart cannot change it. {advice}")
             conditions = asked if conditions_in(asked) else {**old.asked, **asked}
+            yield from self.registry.survey([old], Depth.PORTS)  # no call may have looked since it began to listen
+            was_serving = not all(map(old.output.activity.is_debugger, old.ports.open))
             new = yield from self.launch(name, old.spec, conditions, old)
-            new.ports.is_owed = not new.is_job and bool(old.ports.held or old.ports.is_owed)
+            new.ports.is_owed = not new.is_job and (was_serving or old.ports.is_owed)
             return new
 
         settings = {key: asked.pop(key) for key in SETTINGS if key in asked}
@@ -11794,7 +11797,7 @@ def pass_on_typing(client: Client, name: str) -> None:
 def is_in_front_of_terminal() -> bool:
     """Whether a person types to us, and reads what we print, on a terminal."""
     with suppress(OSError):
-        return os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp()
+        return not WINDOWS and os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp()
     return False
 
 

@@ -5817,11 +5817,9 @@ class CommandsTest(HolderTest):
     def test_a_restart_that_fails_is_a_failure_and_run_follows_the_next(self):
         config = Path(self.folder, "config")
         config.write_text("good")
-        code = "if open('config').read() == 'bad': time.sleep(2.5); sys.exit('no config')\n" + listening()
+        code = "if open('config').read() == 'bad': time.sleep(3); sys.exit('no config')\n" + listening()
         person = self.in_front("run", "d", "--", *py(code))
         self.assertIn("port", person.stdout.readline())
-        code, output, _ = self.command("wait", "d")
-        self.assertEqual((code, Reply(output).verdict), (0, NO_REACTION))
         config.write_text("bad")
         code, output, _ = self.command("restart", "d")
         self.assertEqual((code, output[:15]), (1, "failed to start"), output)
@@ -5831,6 +5829,8 @@ class CommandsTest(HolderTest):
         self.assertIn("no config\n", itertools.takewhile(lambda line: not line.startswith("port"), person.stdout))
         until(lambda: person.stdout.readline().startswith("port"))
         self.assertIsNone(person.poll())
+        code, output, _ = self.command("wait", "d")
+        self.assertEqual((code, Reply(output).verdict), (0, SETTLED), output)
 
     def test_run_without_its_dashes_gives_its_own_usage(self):
         code, _, errors = self.command("run", "npm", "run", "dev")
@@ -6400,6 +6400,13 @@ class SetupTest(RepliesTest):
         self.assertEqual(
             self.read(".codex/hooks.json"), {"hooks": {"Stop": [self.END], "UserPromptSubmit": [self.BEGIN]}}
         )
+
+    def test_the_files_of_release_1_2_0_can_be_removed(self):
+        approved = [f"mcp__daemonize__daemonize_{tool}" for tool in ("wait", "logs", "list")]
+        entry = {"command": "python3", "args": ["/home/a/mcp_daemonize.py", "--root", self.folder]}
+        self.write(self.SERVERS, {"mcpServers": {"daemonize": entry}})
+        self.write(self.SETTINGS, {"hooks": {"Stop": [self.END]}, "permissions": {"allow": approved}})
+        self.assertEqual((self.set_up("claude", "--remove")[0], self.files()), (0, {}))
 
     def test_what_keeps_a_file_from_being_read_is_said_in_words(self):
         for text, cause in (
