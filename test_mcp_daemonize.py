@@ -5807,12 +5807,13 @@ class CommandsTest(HolderTest):
         code += "tty.setcbreak(0); print('Hi', name); sys.exit(int(os.read(0, 1)))"
         take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
         options = {"stdin": slave, "stdout": slave, "start_new_session": True, "preexec_fn": take_terminal}
-        with self.launch("run", "d", "--", *py(code), env=environment({"PYTHONUTF8": "1"}), **options) as person:
-            self.addCleanup(person.kill)
-            for shown, keys in (("\x1b[32mé None 77", b"Zo"), ("Zo", b"e\r"), ("Hi Zoe", b"7")):
-                read_until(shown.encode())
-                os.write(master, keys)
-            self.assertEqual((person.wait(PATIENCE), termios.tcgetattr(slave)), (7, modes))
+        person = self.launch("run", "d", "--", *py(code), env=environment({"PYTHONUTF8": "1"}), **options)
+        self.addCleanup(person.__exit__, None, None, None)
+        self.addCleanup(person.kill)
+        for shown, keys in (("\x1b[32mé None 77", b"Zo"), ("Zo", b"e\r"), ("Hi Zoe", b"7")):
+            read_until(shown.encode())
+            os.write(master, keys)
+        self.assertEqual((person.wait(PATIENCE), termios.tcgetattr(slave)), (7, modes))
 
     def test_a_restart_that_fails_is_a_failure_and_run_follows_the_next(self):
         config = Path(self.folder, "config")
