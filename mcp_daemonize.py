@@ -5907,6 +5907,8 @@ class Daemon:
         self.usage = Usage()  # as of the latest survey
         self.seen_at = self.started_at  # the time of that survey
         self.births: dict[int, Birth] = {}  # of its processes then
+        self.vacancies = 0  # how many of them have gone, with none in their place yet
+        self.heirs: list[int] = []  # the latest that came in the place of others
         self.ports = Ports()
         self.end = Ending()
         # Its output and input:
@@ -5949,7 +5951,12 @@ class Daemon:
         new = self.births.keys() - earlier.keys()
         if earlier and new:
             activity.confirm_reloads(self.seen_at)
-        if new and earlier.keys() - self.births.keys():
+        gone = earlier.keys() - self.births.keys()
+        self.vacancies += len(gone)
+        if new and self.vacancies:
+            self.heirs = list(new)
+            self.vacancies = max(self.vacancies - len(new), 0)
+        if new and gone:
             activity.respawned_at = max(self.births[pid].earliest for pid in new)
             activity.note_saves([])  # a burst since then is a round after all
 
@@ -6138,9 +6145,9 @@ class Survey:
         return [listener for listener in self.listeners if listener.port == port]
 
     def holders(self, daemon: Daemon, port: int) -> list[int]:
-        """Those of a daemon's processes that listen on a port, or that may."""
+        """Those of a daemon's processes that are known to listen on a port."""
         listed = {listener.pid for listener in self.on(port)}
-        return [pid for pid in self.usage_of(daemon).pids if pid in listed or not LISTS_ALL_HOLDERS]
+        return [pid for pid in self.usage_of(daemon).pids if pid in listed]
 
     def not_of(self, daemon: Daemon | None) -> list[Listener]:
         """The listeners that are not that daemon's."""
@@ -7344,6 +7351,8 @@ class Sources:
         """
         daemon = self.daemon
         groups = [pids for port, pids in daemon.ports.holders.items() if not self.activity.is_debugger(port)]
+        if not LISTS_ALL_HOLDERS:  # a process that has taken another's place may have inherited the port
+            groups = [[*pids, *daemon.heirs] for pids in groups]
         if self.activity.is_checker:
             groups = [list(daemon.births)]
         quantifier = any if self.activity.is_watcher else all

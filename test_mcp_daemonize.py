@@ -582,6 +582,7 @@ class World:
         module.find_listeners, module.send_request, module.looks_run_programs = self.listeners, self.answer, bool
         module.Browser.warm_up, module.Browser.load = (lambda browser: None), self.load
         module.time_limit = nullcontext  # a real timer, for the main thread alone
+        module.LISTS_ALL_HOLDERS = True
         self.loop = module.Loop()
         self.loop.events, self.loop.relay, self.loop.in_thread = self, self.relay, self.in_thread
         self.registry = module.Registry(self.loop, {}, is_shared=False)
@@ -628,6 +629,7 @@ class World:
     def listeners(self):
         trees = self.trees.values()
         holders = [(tree, pid) for tree in trees for pid in tree.pids if pid not in tree.helpers]
+        holders = [(tree, pid) for tree, pid in holders if self.module.LISTS_ALL_HOLDERS or pid == tree.pid]
         return [self.module.Listener(port, "127.0.0.1", pid) for tree, pid in holders for port in tree.ports]
 
     def answer(self, listener, request, cookie, timeout):
@@ -3549,6 +3551,20 @@ class EditsTest(StoryTest):
         self.edit("web/a/b.ts web/c.ts web/d.ts", "", NO_REACTION).shows("Could not see all the files")
 
 
+class WindowsPortsTest(StoryTest):
+    def test_where_only_the_binder_of_a_port_is_known_a_young_process_counts_if_it_has_replaced_one(self):
+        self.world.module.LISTS_ALL_HOLDERS = self.world.knows_ages = False
+        self.project("app.py")
+        self.django()
+        self.world.play("0 fork 0", 1)
+        self.wait()
+        self.edit("app.py", "0.1 say app.py changed, reloading. ; 0.2 spawn -", NO_REACTION)
+        self.edit("app.py", "0.1 reload app.py changed, reloading.", SETTLED)
+        self.world.trees["d"].pids[1:] = []  # its child dies, and the next comes only with the next edit
+        self.wait()
+        self.edit("app.py", "0.1 reload app.py changed, reloading.", SETTLED)
+
+
 class OwnCopyTest(StoryTest):
     def test_an_update_of_our_copy_in_the_project_is_no_edit(self):
         self.project("mcp_daemonize.py app.py")
@@ -4573,8 +4589,9 @@ class BrowserTest(AppTest):
     def test_a_scripts_value_in_the_forms_that_models_write(self):
         self.app()
         self.page("")
-        for script in ("6 * 7", "return 42", "await Promise.resolve(42)", "(async () => 42)()", "async () => 42"):
-            self.assertOk(self.request("/", script=script), "GET /: 200", "returned:\n  | 42")
+        forms = ("6 * 7", "return 42", "await Promise.resolve(42)", "(async () => 42)()", "async () => 42")
+        for number in [self.server.send("request", url="/", script=script) for script in forms]:
+            self.assertOk(self.server.reply(number), "GET /: 200", "returned:\n  | 42")
         self.assertFails(self.request("/", script="cart.add()"), "GET /: 200", "threw:\n  | ReferenceError")
         self.assertFails(self.request("/", script="fetch('/boom', {method: 'POST'})"), "GET /: 200", "/boom 500")
         self.assertOk(self.wait().lacks("but logged"), "Errors in d.", "a script on / failed")
@@ -4589,9 +4606,8 @@ class BrowserTest(AppTest):
         self.assertRegex(self.call("logs", grep='"GET / '), r"^Daemon logs:\n[^\n]* 200 -\n\[")
 
     def test_a_page_that_loops_for_ever_costs_nothing(self):
-        self.serve(seams="m.ENDLESS_TIME = m.PAGE_CHATTER = 1")
+        self.serve(seams="m.ENDLESS_TIME = m.PAGE_CHATTER = 0.5")
         self.app()
-        self.assertOk(self.load(""), "GET /: 200\nThe page renders")
         for script in ("while (true);", "while (true) console.error('again')"):
             self.assertFails(self.load(script), "GET /: 200", "does not respond")
         self.assertOk(self.load(""), "GET /: 200\nThe page renders")
@@ -6202,7 +6218,7 @@ class SetupTest(RepliesTest):
     END = {"hooks": [{**HOOK, "input": {"again": "${stop_hook_active}"}}]}
 
     def set_up(self, host="claude-code", *flags, module=MODULE, flag="--setup", **env):
-        command = [sys.executable, "-S", module, flag, host, *flags]
+        command = [*(program() if module == MODULE else [sys.executable, "-S", module]), flag, host, *flags]
         done = subprocess.run(command, input=b"", capture_output=True, cwd=self.folder, env=environment(env))
         return done.returncode, (done.stdout + done.stderr * (flag == "--setup")).decode(errors="replace")
 
@@ -6442,7 +6458,7 @@ def load_tests(loader, suites, pattern):
     heavy = [test for test in tests if isinstance(test, BrowserTest)]
     others = [test for test in tests if test not in patient]
     patient = [test for test in patient if test not in heavy]
-    width = 3 if WINDOWS or PORTABLE else 6
+    width = 3 if WINDOWS or PORTABLE else 9
     return unittest.TestSuite([SideBySide(others, 4), SideBySide(patient, width), SideBySide(heavy, 4)])
 
 
