@@ -5036,12 +5036,17 @@ class Tab:
         On a machine with a load of 25, a healthy page did not answer for ten seconds. So we go by the processor time
         that it has used, which the browser tells even while a script runs.
         """
-        with closing(self.ask("Runtime.evaluate", **params)) as steps:
-            task = Task(steps)
-            used: list[float] = []
+
+        def measure() -> Steps[None]:
+            result = yield from self.ask("Performance.getMetrics")
+            used.extend(x["value"] for x in result.get("metrics", ()) if x["name"] == "ThreadTime")
+
+        used: list[float] = []
+        with ExitStack() as stack:
+            task = Task(stack.enter_context(closing(self.ask("Runtime.evaluate", **params))))
             while not (yield from self.loop.until(task.advance, BROWSER_GRACE)):
-                result = yield from self.devtools.ask(self.soon(), self.sessions[0], "Performance.getMetrics")
-                used += [x["value"] for x in (result or {}).get("metrics", ()) if x["name"] == "ThreadTime"]
+                # None waits for the one before: behind a flood of console lines, each answer is many seconds late.
+                self.loop.add(stack.enter_context(closing(measure())))
                 if self.has_crashed or (used and used[-1] > used[0] + ENDLESS_TIME):
                     why = "it has crashed" if self.has_crashed else "a script runs without end"
                     self.page.fail(PageError(f"the page does not respond: {why}"))
