@@ -1,6 +1,7 @@
 """What the interop checks share: where things are, and a test case that uses the official Python client."""
 
 import os
+import re
 import sys
 import tempfile
 import unittest
@@ -29,13 +30,21 @@ class OfficialClientTest(unittest.TestCase):
         self.portal = self.enterContext(start_blocking_portal())
         self.client = self.connect()
 
+    def stop_daemons(self, client):
+        """Their keepers would do so too, but Next then still writes while its folder is being removed."""
+        self.client = client
+        for name in re.findall(r"(?m)^  - (.*?)\[", self.call("list")):
+            self.call("stop", name)
+
     def connect(self, **variables):
         env = {"PATH": os.environ["PATH"] + ":/usr/sbin", "CLAUDECODE": "1", **variables}
         flags = ["--share", str(self.folder), "--linger", "0"]
         server = StdioServerParameters(
             command=sys.executable, args=[MODULE, *(flags if self.is_shared else [])], env=env
         )
-        return self.enterContext(self.portal.wrap_async_context_manager(Client(server, mode=self.mode)))
+        client = self.enterContext(self.portal.wrap_async_context_manager(Client(server, mode=self.mode)))
+        self.addCleanup(self.stop_daemons, client)
+        return client
 
     def call(self, tool, name="app", on_progress=None, **arguments):
         result = self.portal.call(
