@@ -4463,8 +4463,7 @@ def port_in(url: str) -> int:
 
 def bare_url(url: str) -> str:
     """A URL as a snapshot has it: with no query, which may hold a time or a token, and on loopback only its path."""
-    host = host_in(url)
-    return shorten(("" if re.fullmatch(LOOPBACK, host) else host) + urlsplit(url).path, 200)
+    return shorten(("" if is_loopback(url) else host_in(url)) + urlsplit(url).path, 200)
 
 
 def is_loopback(url: str) -> bool:
@@ -4867,12 +4866,10 @@ class DevTools:
 
     def open_tab(self) -> Steps[tuple[str, str]]:
         """Open an empty tab, in a window of its own so that it counts as seen. Returns its id and our session's."""
-        target = (yield from self.ask_surely("", "Target.createTarget", url="about:blank", newWindow=True)).get(
-            "targetId"
-        )
-        session = (yield from self.ask_surely("", "Target.attachToTarget", targetId=target, flatten=True)).get(
-            "sessionId"
-        )
+        created = yield from self.ask_surely("", "Target.createTarget", url="about:blank", newWindow=True)
+        target = created.get("targetId")
+        attached = yield from self.ask_surely("", "Target.attachToTarget", targetId=target, flatten=True)
+        session = attached.get("sessionId")
         if not (target and session):
             raise BrowserFault("the browser would not open a tab")
         return target, session
@@ -5623,6 +5620,14 @@ class Check:
             if was_troubled and not self.worse:
                 self.mended_at = exchange.at
 
+    def accept(self, exchange: Exchange) -> None:
+        """Take what it shows now for what it should show: the agent has said so. A failure cannot be accepted."""
+        if exchange.answer.is_bad or exchange.is_unfinished:
+            return
+        self.snapshot = None
+        self.has_passed = False
+        self.is_unrefuted = False
+
     def record_snapshot(self, snapshot: Snapshot) -> None:
         """Keep a snapshot, and with it what counts as usual for this check."""
         earlier = self.snapshot
@@ -5722,14 +5727,6 @@ class Checks:
         if exchange.scripted:
             known = {error.identity for error in page.errors.values()}
             exchange.script_crashes = [x for x in exchange.scripted.errors.values() if x.identity not in known]
-
-    def accept(self, check: Check, exchange: Exchange) -> None:
-        """Take what a check shows now for what it should show: the agent has said so. A failure cannot be accepted."""
-        if exchange.answer.is_bad or exchange.is_unfinished:
-            return
-        check.snapshot = None
-        check.has_passed = False
-        check.is_unrefuted = False
 
     def note_failure(self, exchange: Exchange, is_check: bool) -> None:
         """Remember a request that has failed and that no verdict will repeat, until it is sent again."""
@@ -7047,8 +7044,9 @@ class Sending:
         exchange.has_scripts &= is_get or bool(exchange.request.script)
         exchange.is_page = exchange.has_scripts or (is_get and answer.has_markup(STYLE_TAG))
         exchange.is_page |= exchange.wants_picture and answer.has_markup(b"")
-        exchange.digest = checksum(re.sub(rb"\?t=\d{13}\b", b"", answer.body))  # Vite stamps its entry at each edit
         if answer.has_markup(b""):
+            unstamped = re.sub(rb"\?t=\d{13}\b", b"", answer.body)  # Vite stamps its entry at each edit
+            exchange.digest = checksum(unstamped)
             exchange.links = list(links_in(answer.body[:MIB].decode(errors="replace"), url.origin + url.path))
 
     def new_errors(self) -> list[Error]:
@@ -7923,9 +7921,13 @@ class Review:
     def having(self, weight: Weight) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind.weight is weight]
 
+    def new_errors(self) -> list[Error]:
+        """The sure errors of this run that no reply has shown, though later lines may have been."""
+        return self.cursor._replace(after=self.daemon.after).new_errors(self.output)
+
     def unshown_errors(self) -> list[Error]:
         """The errors in its log that count and that no reply has shown, for the notices and the list."""
-        unshown = self.cursor._replace(after=self.daemon.after).new_errors(self.output)
+        unshown = self.new_errors()
         counted = {error for finding in findings_of_log(self) for error in finding.errors} if unshown else set()
         return [error for error in unshown if error in counted or self.daemon.is_job]
 
@@ -7935,6 +7937,7 @@ class Review:
         top = os.path.commonprefix([*roots, path]).rpartition(os.sep)[0]
         return path[len(top) + 1 :].replace(os.sep, "/") if top else path
 
+    @cached_property
     def differences(self) -> dict[Check, Difference]:
         """For each check that has run since this client was last shown its answer, how that has changed."""
         pairs = ((check, self.cursor.snapshots.get(check), check.snapshot) for check in self.daemon.checks)
@@ -8024,7 +8027,7 @@ def findings_of_log(review: Review) -> Iterator[Finding]:
         new = len([error for error in counted if error not in old])
         tally = plural(len(counted), "error") + (f", {new or 'none'} of them new" if new < len(counted) else "")
         yield Finding(Kind.ROUND_ERRORS, tally, errors=standing, old_errors=old, marks=[x.identity for x in standing])
-    unshown = review.cursor._replace(after=review.daemon.after).new_errors(review.output) if review.is_live else []
+    unshown = review.new_errors() if review.is_live else []
     events = [error for error in unshown if is_event(review, error)]
     echoes = [error for error in events if review.output.is_echo(error)]  # it may come late, or from an old tab
     if events := [error for error in events if error not in echoes]:
@@ -9623,7 +9626,7 @@ def changes_part(reviews: list[Review], mask: Callable[[str], str]) -> list[str]
     reordered = []
     has_several = sum(bool(review.daemon.checks.requests) for review in reviews) > 1
     for review in reviews:
-        for check, difference in review.differences().items():
+        for check, difference in review.differences.items():
             name = check_name(review, check)
             name += f" of {review.daemon.name}" if has_several and check.request.url.path == "/" else ""
             for is_new, lines in ((False, difference.gone), (True, difference.come)):
@@ -9658,7 +9661,7 @@ def has_compared_all(reviews: list[Review]) -> bool:
 
 def may_be_own_doing(review: Review) -> bool:
     """Whether an answer has changed since a time before the agent last acted on the app."""
-    changed = (check for check, difference in review.differences().items() if difference.has_changed)
+    changed = (check for check, difference in review.differences.items() if difference.has_changed)
     return any(review.cursor.snapshots[check].at < check.browser.acted_at for check in changed)
 
 
@@ -10075,6 +10078,7 @@ class Tools:
         """`daemonize_restart`: replace a daemon's run by a new one with the same settings."""
 
         def steps() -> Steps[Daemon]:
+            """The new run. It owes a port if the old one was serving."""
             old = self.find_own(name, "restart")  # only now: a start ahead in line may have changed the command
             for key, value in settings.items():
                 if value != getattr(old.spec, key):  # approving a restart must not approve more than was started
@@ -10183,7 +10187,7 @@ class Tools:
         check = checks.add(request, self.browser)
         own_part = exchange if request == exchange.request else exchange.without_script()
         if repeat:
-            checks.accept(check, own_part)
+            check.accept(own_part)
         checks.record(check, own_part)
         return check
 
@@ -10387,8 +10391,9 @@ class Tools:
         """Take the verdict on this client's daemons, and compare it with the turn's beginning."""
         cursors = {daemon.output: turn.cursor(self.reader.cursor_of(daemon)) for daemon in self.own_daemons()}
         reviews = yield from self.judge(self.own_daemons, time.monotonic() + HOOK_TIMEOUT, cursors)
-        failing = [review for review in reviews if turn.new_faults(review)]
-        broken = [x for x in failing if any(turn.has_caused(x, fault) for fault in turn.new_faults(x))]
+        faults = {review: turn.new_faults(review) for review in reviews}
+        failing = [review for review in reviews if faults[review]]
+        broken = [review for review in failing if any(turn.has_caused(review, fault) for fault in faults[review])]
         has_edit = any(review.daemon.edited_at > turn.blocked_at for review in reviews)
         if not broken or turn.blocks >= MAX_BLOCKS or not has_edit:
             return Reply(turn_remark(broken, failing, [x for x in reviews if x.having(Weight.BUSY)]))
